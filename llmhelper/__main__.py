@@ -1,0 +1,3 @@
+from llmhelper.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Which llama-server to run, and what it can do."""

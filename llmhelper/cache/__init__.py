@@ -1,0 +1,1 @@
+"""Warm-up files, cuts, the snapshot store and warming."""

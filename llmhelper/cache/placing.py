@@ -1,0 +1,118 @@
+"""Put a prefix in a slot so that a chat can branch off at any of its cuts."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle
+
+from llmhelper.cache.cuts import Prefix, Tokens
+from llmhelper.cache.slot import Slot, SlotTakenError, stray_token
+from llmhelper.cache.snapshots import Snapshots
+from llmhelper.plan.plan import Plan
+from llmhelper.progress import Progress
+from llmhelper.server.api import ServerApi
+from llmhelper.status import Method
+from llmhelper.units import MIB
+
+# The server takes a checkpoint this many tokens before a prompt's end.
+_CHECKPOINT_LEAD = 4
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Placement:
+    method: Method
+    tokens_read: int
+
+
+class Placer:
+    def __init__(self, api: ServerApi, plan: Plan, snapshots: Snapshots | None, progress: Progress) -> None:
+        self._api, self._plan, self._snapshots, self._progress = api, plan, snapshots, progress
+        kind = plan.footprint.shape.kind
+        self._cuts_back_freely = kind == "attention"
+        # On resuming from a sliding window's checkpoint, the server reads its last token again.
+        self._overshoot = _CHECKPOINT_LEAD + (kind == "sliding")
+
+    def place(self, prefix: Prefix, *, from_scratch: bool = False) -> Placement:
+        """Raises SlotTakenError if clients keep every slot busy."""
+        for _ in range(_ATTEMPTS):
+            slot = Slot.claim(self._api)
+            with contextlib.suppress(SlotTakenError):
+                method = self._fill(slot, prefix, from_scratch)
+                return Placement(method, slot.tokens_read)
+        raise SlotTakenError
+
+    def fill_unused_slots(self, prefixes: Sequence[Prefix]) -> None:
+        """A chat that lands on an empty slot reads everything, so give each a copy, if one is nearly free.
+
+        The server hands out unused slots from the top, and breaks ties from the bottom: newcomers land
+        on these copies first.
+        """
+        if not self._plan.split_kv:  # idle slots are cleared
+            return
+        unused = [state.id for state in self._api.slots() if not state.used]
+        cache_holds_all = self._plan.copies_idle_slots and self._cache_holds(prefixes)
+        for number, prefix in zip(unused, cycle(prefixes)):
+            with contextlib.suppress(SlotTakenError):
+                self._copy(Slot(self._api, number), prefix, cache_holds_all)
+
+    def _fill(self, slot: Slot, prefix: Prefix, from_scratch: bool) -> Method:
+        if from_scratch:
+            slot.erase()
+        if from_scratch or self._snapshots is None:
+            self._plant(slot, prefix, prefix.cuts)
+            return "replayed"
+        if self._cuts_back_freely:
+            return self._restore_deepest(slot, prefix, self._snapshots)
+        # Slot files hold no checkpoints, so one slot must pass through every cut, from the shallowest.
+        method = self._restore_shallowest(slot, prefix, self._snapshots)
+        self._plant(slot, prefix, prefix.cuts)
+        return method
+
+    def _restore_deepest(self, slot: Slot, prefix: Prefix, snapshots: Snapshots) -> Method:
+        held = next((cut for cut in reversed(prefix.cuts) if slot.restore(snapshots, prefix.tokens[:cut])), 0)
+        if not held:
+            slot.erase()
+        for cut in prefix.cuts:
+            if cut > held:
+                self._read(slot, prefix, prefix.tokens[:cut])
+                snapshots.save(slot.number, prefix.tokens[:cut])
+        return "restored" if held == len(prefix.tokens) else "read"
+
+    def _restore_shallowest(self, slot: Slot, prefix: Prefix, snapshots: Snapshots) -> Method:
+        tokens = prefix.tokens[: prefix.cuts[0]]
+        if slot.restore(snapshots, tokens):
+            return "restored"
+        slot.erase()
+        self._read(slot, prefix, tokens)
+        if snapshots.save(slot.number, tokens):
+            # The read left a checkpoint just short of the cut, which would crowd out the one on it.
+            slot.drop_checkpoints()
+            slot.restore(snapshots, tokens)
+        return "read"
+
+    def _plant(self, slot: Slot, prefix: Prefix, cuts: Sequence[int]) -> None:
+        for cut in cuts:
+            self._read(slot, prefix, prefix.through(cut + self._overshoot))
+
+    def _copy(self, slot: Slot, prefix: Prefix, cache_holds_all: bool) -> None:
+        snapshot_is_whole = self._snapshots is not None and (self._cuts_back_freely or len(prefix.cuts) == 1)
+        if cache_holds_all and not snapshot_is_whole:
+            # The first request copies the idle slots to the host cache. The second, finding nothing of
+            # use in its slot, loads the copy with its checkpoints.
+            slot.read(stray_token())
+            slot.read(prefix.through(len(prefix.tokens) + self._overshoot) + stray_token())
+        elif self._snapshots is None:
+            return
+        elif self._cuts_back_freely:
+            slot.restore(self._snapshots, prefix.tokens)
+        elif slot.restore(self._snapshots, prefix.tokens[: prefix.cuts[0]]):
+            self._plant(slot, prefix, prefix.cuts[:1])
+
+    def _cache_holds(self, prefixes: Sequence[Prefix]) -> bool:
+        """With room to spare for the proofs' entries. Each cut leaves up to three checkpoints."""
+        needed = sum(self._plan.footprint.entry_bytes(len(each.tokens), 3 * len(each.cuts)) for each in prefixes)
+        return 2 * needed <= self._plan.memory.cache_ram_mib * MIB
+
+    def _read(self, slot: Slot, prefix: Prefix, tokens: Tokens) -> None:
+        slot.read(tokens, lambda fraction: self._progress(f"Warming {prefix.name}", fraction))

@@ -1,0 +1,17 @@
+"""What warming needs to know about one server, all of it settled before that server starts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmhelper.cache.identity import Identity
+from llmhelper.cache.store import SnapshotStore
+from llmhelper.plan.plan import Plan
+
+
+@dataclass(frozen=True)
+class CacheSetup:
+    plan: Plan
+    markers: tuple[str, ...]
+    identity: Identity | None
+    store: SnapshotStore
+    exchange: Path

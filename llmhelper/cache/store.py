@@ -1,0 +1,87 @@
+"""The snapshot store: slot files by key, checksummed, with one cap for the whole home.
+
+A snapshot is one file, `v1/KEY.SHA256.slot`, so a single rename publishes both it and its checksum.
+"""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+from llmhelper.digests import checksum
+from llmhelper.errors import BadInputError
+from llmhelper.files import flush_to_disk, locked, private_folder
+from llmhelper.units import GIB, parse_size
+
+LIMIT_VARIABLE = "LLMHELPER_SNAPSHOT_LIMIT"
+_DEFAULT_LIMIT = 20 * GIB
+_FORMAT = "v1"
+
+
+def configured_limit() -> int:
+    written = os.environ.get(LIMIT_VARIABLE)
+    limit = parse_size(written) if written else _DEFAULT_LIMIT
+    if limit is None:
+        raise BadInputError(f"{LIMIT_VARIABLE} is {written!r:.60}, which is no size.", "Write 20GiB, or 0 for none.")
+    return limit
+
+
+class SnapshotStore:
+    def __init__(self, root: Path, limit: int) -> None:
+        self._folder = root / _FORMAT
+        self._lock = root / "store.lock"
+        self.limit = limit
+
+    def check_out(self, key: str, target: Path) -> bool:
+        """Put a verified copy at `target`. A damaged snapshot is deleted, and counts as missing."""
+        with locked(self._lock):
+            stored = next(self._folder.glob(f"{key}.*.slot"), None)
+            if stored is None:
+                return False
+            os.utime(stored, ns=(time.time_ns(),) * 2)
+            try:
+                os.link(stored, target)
+            except OSError:
+                shutil.copyfile(stored, target)
+        if stored.name == f"{key}.{checksum(target)}.slot":
+            return True
+        target.unlink()
+        with locked(self._lock):
+            stored.unlink(missing_ok=True)
+        return False
+
+    def check_in(self, key: str, source: Path) -> bool:
+        """Move a file in, evicting those unused the longest. False if it alone is over the cap."""
+        size = source.stat().st_size
+        if size > self.limit:
+            return False
+        source.chmod(0o600)
+        flush_to_disk(source)
+        name = f"{key}.{checksum(source)}.slot"
+        with locked(self._lock):
+            self._remove(key)
+            self._evict_to(self.limit - size)
+            source.replace(private_folder(self._folder) / name)
+        return True
+
+    def discard(self, key: str) -> None:
+        with locked(self._lock):
+            self._remove(key)
+
+    def trim(self) -> None:
+        """Apply a cap that was lowered."""
+        with locked(self._lock):
+            self._evict_to(self.limit)
+
+    def _remove(self, key: str) -> None:
+        for stored in self._folder.glob(f"{key}.*.slot"):
+            stored.unlink(missing_ok=True)
+
+    def _evict_to(self, room: int) -> None:
+        stats = {path: path.stat() for path in self._folder.glob("*.slot")}
+        total = sum(stat.st_size for stat in stats.values())
+        for path in sorted(stats, key=lambda each: stats[each].st_mtime_ns):
+            if total <= room:
+                break
+            path.unlink(missing_ok=True)
+            total -= stats[path].st_size

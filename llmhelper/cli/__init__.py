@@ -1,0 +1,39 @@
+"""The command line: presentation only. Each command imports its operation as it runs, to start fast."""
+
+from typing import Annotated
+
+import typer
+
+from llmhelper.cli import lifecycle, observe, profiles, warmup
+
+app = typer.Typer(
+    help="Run stock llama-server so that no chat pays twice for the same prompt prefix.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (lifecycle.start, lifecycle.stop, lifecycle.restart, lifecycle.switch, observe.status, observe.logs):
+    app.command()(command)
+app.add_typer(warmup.app, name="warmup")
+app.add_typer(profiles.app, name="profiles")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"llmhelper {version('llmhelper')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    app(prog_name="llmhelper")

@@ -1,0 +1,96 @@
+"""`start`, `stop`, `restart` and `switch`."""
+
+import shlex
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from llmhelper.cli.options import DEFAULT_NAME, Json, Name, Port, ProfileArgument, server_named
+from llmhelper.cli.output import Output, line, reporting
+from llmhelper.cli.views import memory_view, started_view, status_view, warnings_view
+from llmhelper.status import Status
+
+if TYPE_CHECKING:
+    from llmhelper.operations.lifecycle import DryRun
+
+_STILL_STARTING = "A server that had begun to start goes on: see `llmhelper status`, or run `llmhelper stop`."
+
+
+def start(
+    profile: Annotated[
+        str | None, typer.Argument(help="A profile's name, or the path of a YAML file.", show_default="demo")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the command line and the memory sum.")] = False,
+    foreground: Annotated[bool, typer.Option("--foreground", help="Stay attached until the server ends.")] = False,
+    name: Name = DEFAULT_NAME,
+    port: Port = None,
+    as_json: Json = False,
+) -> None:
+    """Start a server, and return when it is warm.
+
+    Example: llmhelper start team.yaml --port 8081
+    """
+    with reporting(as_json, _STILL_STARTING) as output:
+        from llmhelper.operations import lifecycle
+
+        server = server_named(name)
+        if dry_run:
+            output.result(lifecycle.dry_run(server, profile, port, output.progress), _dry_run_view)
+        elif foreground:
+            lifecycle.run_in_foreground(
+                server, profile, port, output.progress, on_ready=lambda status: output.result(status, started_view)
+            )
+        else:
+            _report(output, lifecycle.start(server, profile, port, output.progress))
+
+
+def stop(name: Name = DEFAULT_NAME, as_json: Json = False) -> None:
+    """Stop the server.
+
+    Example: llmhelper stop --name second
+    """
+    with reporting(as_json) as output:
+        from llmhelper.operations import lifecycle
+
+        output.result(lifecycle.stop(server_named(name), output.progress), status_view)
+
+
+def restart(name: Name = DEFAULT_NAME, port: Port = None, as_json: Json = False) -> None:
+    """Start the last profile afresh, and return when it is warm.
+
+    Example: llmhelper restart
+    """
+    with reporting(as_json, _STILL_STARTING) as output:
+        from llmhelper.operations import lifecycle
+
+        _report(output, lifecycle.restart(server_named(name), port, output.progress))
+
+
+def switch(profile: ProfileArgument, name: Name = DEFAULT_NAME, port: Port = None, as_json: Json = False) -> None:
+    """Serve another profile at the same address.
+
+    Example: llmhelper switch reviewer
+    """
+    with reporting(as_json, _STILL_STARTING) as output:
+        from llmhelper.operations import lifecycle
+
+        _report(output, lifecycle.switch(server_named(name), profile, port, output.progress))
+
+
+def _report(output: Output, status: Status) -> None:
+    output.result(status, started_view)
+    if status.fell_short:
+        raise typer.Exit(1)
+
+
+def _dry_run_view(run: "DryRun") -> list[Text]:
+    reasons = [line((f"  {flag.words[0]:<25} ", "cyan"), flag.reason) for flag in run.flags[1:] if flag.reason]
+    return [
+        line(shlex.join(run.command)),
+        line(),
+        *reasons,
+        line(),
+        *memory_view(run.memory),
+        *warnings_view(run.warnings),
+    ]

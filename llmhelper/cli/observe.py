@@ -1,0 +1,42 @@
+"""`status` and `logs`."""
+
+from typing import Annotated
+
+import typer
+
+from llmhelper.cli.options import DEFAULT_NAME, Json, Name, server_named
+from llmhelper.cli.output import printable, reporting
+from llmhelper.cli.views import status_view
+from llmhelper.errors import LlmhelperError
+from llmhelper.supervisor.journal import has_log, read_log
+
+_NOTHING_RUNNING = 3
+
+
+def status(name: Name = DEFAULT_NAME, as_json: Json = False) -> None:
+    """Show what runs, what is warm, and how much clients have reused.
+
+    Example: llmhelper status --json
+    """
+    with reporting(as_json) as output:
+        current = server_named(name).status()
+        output.result(current, status_view)
+    if not current.running:
+        raise typer.Exit(_NOTHING_RUNNING)
+
+
+def logs(
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new lines.")] = False,
+    lines: Annotated[int, typer.Option("--lines", "-n", min=0, max=10**9, help="How many past lines.")] = 200,
+    name: Name = DEFAULT_NAME,
+) -> None:
+    """Print the server's log.
+
+    Example: llmhelper logs -f
+    """
+    with reporting():
+        folder = server_named(name).folder
+        if not (follow or has_log(folder)):
+            raise LlmhelperError("There is no log yet.", "Run `llmhelper start` first.")
+        for text in read_log(folder, lines, follow):
+            print(printable(text), flush=follow)

@@ -1,0 +1,128 @@
+"""The one place that prints: results on stdout, progress and errors on stderr."""
+
+import contextlib
+import io
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from llmhelper.errors import LlmhelperError
+
+if TYPE_CHECKING:
+    from rich.progress import Progress as LiveProgress
+
+_INTERRUPTED = 130
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Show control characters instead of letting the terminal obey them."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def line(*parts: str | tuple[str, str]) -> Text:
+    """Text with optional styles. Nothing in it is read as markup."""
+    return Text.assemble(
+        *(printable(part) if isinstance(part, str) else (printable(part[0]), part[1]) for part in parts)
+    )
+
+
+class Output:
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace")
+        # Soft wrapping keeps paths and commands in one piece for copying.
+        self._stdout = Console(soft_wrap=True)
+        self._stderr = Console(soft_wrap=True, stderr=True)
+        self._live: LiveProgress | None = None
+        self._activity, self._quarter = "", 0
+        self._has_printed = False
+
+    def progress(self, activity: str, fraction: float | None = None) -> None:
+        is_new, self._activity = activity != self._activity, activity
+        if self._stderr.is_terminal:
+            self._draw(printable(activity), fraction, is_new)
+            return
+        quarter = int((fraction or 0) * 4)
+        if is_new:
+            self._stderr.print(line(activity))
+        elif self._quarter < quarter < 4:
+            self._stderr.print(line(f"{activity}: {fraction:.0%}"))
+        self._quarter = quarter
+
+    def result(self, value: Any, render: Callable[[Any], list[Text]]) -> None:
+        """`value` is a dataclass, or a list of them."""
+        self.end_progress()
+        self._has_printed = True
+        if self._as_json:
+            print(json.dumps(value, indent=2, default=asdict), flush=True)
+        else:
+            self._stdout.print(*render(value), sep="\n")
+
+    def error(self, error: LlmhelperError) -> None:
+        self.end_progress()
+        self._stderr.print(line(("error: ", "bold red"), error.message))
+        if error.remedy:
+            self._stderr.print(line(("  hint: ", "bold cyan"), error.remedy))
+        if self._as_json and not self._has_printed:
+            print(json.dumps({"error": error.message, "remedy": error.remedy}, indent=2))
+
+    def end_progress(self) -> None:
+        if self._live:
+            self._live.stop()
+        self._live, self._activity = None, ""
+
+    def _draw(self, activity: str, fraction: float | None, is_new: bool) -> None:
+        from rich import progress
+
+        if self._live is None:
+            self._live = progress.Progress(
+                progress.SpinnerColumn(),
+                progress.TextColumn("{task.description}", markup=False),
+                progress.BarColumn(bar_width=24),
+                progress.TaskProgressColumn(),
+                progress.TimeElapsedColumn(),
+                console=self._stderr,
+                transient=True,
+                redirect_stdout=False,
+            )
+            self._live.start()
+        if is_new:
+            for task in self._live.task_ids:
+                self._live.remove_task(task)
+            self._live.add_task(activity, total=None)
+        if fraction is not None:
+            # At 1 rich would stop the spinner, though the step may go on.
+            self._live.update(self._live.task_ids[0], total=1, completed=min(fraction, 0.999))
+
+
+@contextlib.contextmanager
+def reporting(as_json: bool = False, if_interrupted: str = "") -> Iterator[Output]:
+    """Run a command's body, turning each expected failure into a message and an exit status."""
+    output = Output(as_json)
+    try:
+        yield output
+    except LlmhelperError as error:
+        output.error(error)
+        raise typer.Exit(error.exit_status) from None
+    except BrokenPipeError:
+        raise  # the reader has left, and typer exits quietly
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        output.error(LlmhelperError(f"{place}{error.strerror or error}.", "Check permissions and free disk space."))
+        raise typer.Exit(1) from None
+    except KeyboardInterrupt:
+        if if_interrupted:
+            output.error(LlmhelperError("Interrupted.", if_interrupted))
+        raise typer.Exit(_INTERRUPTED) from None
+    finally:
+        output.end_progress()

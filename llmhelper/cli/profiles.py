@@ -1,0 +1,107 @@
+"""`profiles list|show|new|check`."""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from llmhelper.cli.options import Json, ProfileArgument
+from llmhelper.cli.output import line, reporting
+from llmhelper.home import Home
+
+if TYPE_CHECKING:
+    from llmhelper.operations.profiles import Checked, Listed, Shown
+
+app = typer.Typer(help="List, show, create and check profiles.")
+
+
+@app.callback(invoke_without_command=True)
+def _list_by_default(context: typer.Context, as_json: Json = False) -> None:
+    if context.invoked_subcommand is None:
+        list_(as_json)
+
+
+@app.command("list")
+def list_(as_json: Json = False) -> None:
+    """List your profiles and the shipped ones.
+
+    Example: llmhelper profiles list
+    """
+    with reporting(as_json) as output:
+        from llmhelper.operations.profiles import list_profiles
+
+        output.result(list_profiles(Home.from_environment()), _list_view)
+
+
+@app.command()
+def show(profile: ProfileArgument, as_json: Json = False) -> None:
+    """Show a profile as llmhelper understands it.
+
+    Example: llmhelper profiles show demo
+    """
+    with reporting(as_json) as output:
+        from llmhelper.operations.profiles import show_profile
+
+        output.result(show_profile(Home.from_environment(), profile), _settings_view)
+
+
+@app.command()
+def new(
+    name: Annotated[str, typer.Argument(help="What to call it.")],
+    model: Annotated[
+        str, typer.Option("--model", help="A GGUF file, or hf:OWNER/REPO:QUANT.")
+    ] = "hf:HuggingFaceTB/SmolLM2-135M-Instruct",
+    as_json: Json = False,
+) -> None:
+    """Write a new profile in your profiles folder.
+
+    Example: llmhelper profiles new team --model hf:unsloth/Qwen3.5-9B-GGUF:Q4_K_M
+    """
+    with reporting(as_json) as output:
+        from llmhelper.operations.profiles import new_profile
+
+        output.result(
+            new_profile(Home.from_environment(), name, model),
+            lambda shown: [line(f"Wrote {shown.path}"), line(f"Edit it, then run `llmhelper start {name}`.")],
+        )
+
+
+@app.command()
+def check(profile: ProfileArgument, as_json: Json = False) -> None:
+    """Check a profile and its files, without starting or downloading anything.
+
+    Example: llmhelper profiles check team.yaml
+    """
+    with reporting(as_json) as output:
+        from llmhelper.operations.profiles import check_profile
+
+        output.result(check_profile(Home.from_environment(), profile), _checked_view)
+
+
+def _list_view(profiles: "list[Listed]") -> list[Text]:
+    width = max((len(profile.name) for profile in profiles), default=0)
+    return [
+        line(
+            (f"{profile.name:<{width}}  ", "bold"),
+            ("shipped  " if profile.shipped else "yours    ", "dim"),
+            profile.model or (profile.error or "", "red"),
+        )
+        for profile in profiles
+    ]
+
+
+def _settings_view(shown: "Shown") -> list[Text]:
+    """Valid YAML, so that it can be saved as a profile of one's own."""
+    return [line((f"# {shown.path}", "dim"))] + [
+        line((f"{key}: ", "cyan"), json.dumps(value, ensure_ascii=False))
+        for key, value in shown.settings.items()
+        if value is not None
+    ]
+
+
+def _checked_view(checked: "Checked") -> list[Text]:
+    return [line(("ok: ", "bold green"), checked.path)] + [
+        line(f"  {body.name}: {body.dialect} dialect, {body.turns} turn(s), {body.tools} tool(s)")
+        for body in checked.bodies
+    ]

@@ -1,0 +1,49 @@
+"""Checksums of files, remembered for as long as a file is untouched."""
+
+import hashlib
+import json
+import time
+from pathlib import Path
+
+from llmhelper.files import read_json, write_json
+from llmhelper.progress import Progress, silent
+from llmhelper.units import MIB
+
+Stamp = list[int]
+
+# File times are coarse: a file that changed this recently could change again under the same stamp.
+_SETTLED_NS = 2_000_000_000
+_SLOW_TO_READ = 256 * MIB
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def stamp(path: Path) -> Stamp:
+    """Differs after any write. Unlike the modification time, the change time cannot be put back."""
+    stat = path.stat()
+    return [stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+
+
+def checksum(path: Path, progress: Progress = silent) -> str:
+    size, digest = path.stat().st_size, hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(4 * MIB):
+            digest.update(block)
+            if size > _SLOW_TO_READ:
+                progress(f"Checksumming {path.name}", file.tell() / size)
+    return digest.hexdigest()
+
+
+def remembered_checksum(path: Path, memos: Path, progress: Progress = silent) -> str:
+    memo_path = memos / f"checksum-{digest_of(path.resolve())}.json"
+    current = stamp(path)
+    memo = read_json(memo_path)
+    if memo and memo.get("stamp") == current and "sha256" in memo:
+        return str(memo["sha256"])
+    settled = time.time_ns() - current[-1] > _SETTLED_NS
+    value = checksum(path, progress)
+    if settled:
+        write_json(memo_path, {"stamp": current, "sha256": value})
+    return value

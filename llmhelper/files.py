@@ -1,0 +1,70 @@
+"""Owner-only folders, atomic writes and locks."""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from llmhelper.progress import Progress, silent
+
+
+def private_folder(folder: Path) -> Path:
+    """Create the folder, and any missing parents, for the owner alone."""
+    if not folder.is_dir():
+        private_folder(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
+    return folder
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield an owner-only scratch file that takes the place of `path` if the block succeeds."""
+    descriptor, name = tempfile.mkstemp(dir=private_folder(path.parent), prefix=".", suffix=".partial")
+    os.close(descriptor)
+    scratch = Path(name)
+    try:
+        yield scratch
+        flush_to_disk(scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, document: object) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(document, indent=1), encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """Read one of llmhelper's own files; None if it is missing or damaged."""
+    try:
+        document = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    return document if isinstance(document, dict) else None
+
+
+@contextlib.contextmanager
+def locked(path: Path, progress: Progress = silent) -> Iterator[None]:
+    """Hold a lock between processes. The system releases it if its holder is killed."""
+    from filelock import FileLock, Timeout
+
+    private_folder(path.parent)
+    lock = FileLock(path, mode=0o600)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        progress("Waiting for another llmhelper command")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

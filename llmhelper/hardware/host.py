@@ -1,0 +1,40 @@
+"""The memory and CPUs that a server started now could use."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from llmhelper.hardware import cgroup
+
+
+@dataclass(frozen=True)
+class Host:
+    total_memory: int
+    free_memory: int
+    memory_limited_by_cgroup: bool = False
+    cpu_limit: int | None = None
+    """Set when a quota or an affinity mask allows fewer threads than the server would start."""
+    has_nvidia_driver: bool = False
+
+
+def detect_host(root: Path = Path("/")) -> Host:
+    memory = psutil.virtual_memory()
+    limit = cgroup.memory_limit(root)
+    return Host(
+        total_memory=min(memory.total, limit.limit) if limit else memory.total,
+        free_memory=min(memory.available, limit.free) if limit else memory.available,
+        memory_limited_by_cgroup=limit is not None and limit.limit < memory.total,
+        cpu_limit=_cpu_limit(root),
+        has_nvidia_driver=shutil.which("nvidia-smi") is not None,
+    )
+
+
+def _cpu_limit(root: Path) -> int | None:
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+    if quota := cgroup.cpu_quota(root):
+        allowed = min(allowed, max(1, int(quota)))
+    return allowed if allowed < cores else None

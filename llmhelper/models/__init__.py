@@ -1,0 +1,1 @@
+"""Where a GGUF is, and what its header says."""

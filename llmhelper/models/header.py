@@ -1,0 +1,94 @@
+"""Read a GGUF's metadata. `gguf.GGUFReader` takes seconds over a vocabulary, which this skips."""
+
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llmhelper.errors import BadInputError
+
+_STRING, _ARRAY = 8, 9
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+# Arrays of one value a layer are needed; vocabularies only by their length.
+_LONGEST_KEPT_ARRAY = 1024
+_FETCH_AGAIN = "Download or copy it again."
+
+
+@dataclass(frozen=True)
+class SkippedArray:
+    length: int
+
+
+class _Cursor:
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data, self.at = data, len(b"GGUF")
+        # The version is a small number, so it gives the byte order away.
+        self.order = "<" if data[4:6] != b"\0\0" else ">"
+
+    def scalar(self, code: str) -> Any:
+        (value,) = struct.unpack_from(self.order + code, self.data, self.at)
+        self.at += struct.calcsize(self.order + code)
+        return value
+
+    def string(self) -> str:
+        length = self.scalar("Q")
+        self.at += length
+        if self.at > len(self.data):
+            raise struct.error
+        return self.data[self.at - length : self.at].decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self.string()
+        if kind == _ARRAY:
+            return self.array(self.scalar("I"), self.scalar("Q"))
+        return self.scalar(_SCALARS[kind])
+
+    def array(self, kind: int, length: int) -> list[Any] | SkippedArray:
+        if kind == _STRING:
+            read_length, data, at = struct.Struct(self.order + "Q").unpack_from, self.data, self.at
+            for _ in range(length):
+                at += 8 + read_length(data, at)[0]
+            self.at = at
+        elif length > _LONGEST_KEPT_ARRAY:
+            self.at += length * struct.calcsize(self.order + _SCALARS[kind])
+        else:
+            return [self.scalar(_SCALARS[kind]) for _ in range(length)]
+        return SkippedArray(length)
+
+    def tensor_offset(self) -> int:
+        self.string()
+        dimensions = self.scalar("I")
+        self.at += 8 * dimensions + 4
+        return int(self.scalar("Q"))
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            _check_magic(path, file.read(64))
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _parse(_Cursor(data))
+    except OSError as error:
+        raise BadInputError(f"{path}: cannot read the model: {error.strerror}.", "Check its permissions.") from None
+    except (struct.error, KeyError, OverflowError):
+        raise BadInputError(f"{path} is truncated or damaged.", _FETCH_AGAIN) from None
+
+
+def _check_magic(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise BadInputError(f"{path} is a Git LFS pointer, not the model.", "Run `git lfs pull` in its repository.")
+    if not start.startswith(b"GGUF"):
+        raise BadInputError(f"{path} is not a GGUF file.", "Point `model` at a .gguf file.")
+
+
+def _parse(cursor: _Cursor) -> dict[str, Any]:
+    _version, tensors, pairs = cursor.scalar("I"), cursor.scalar("Q"), cursor.scalar("Q")
+    if max(tensors, pairs) > 1 << 20:
+        raise struct.error
+    metadata = {cursor.string(): cursor.value(cursor.scalar("I")) for _ in range(pairs)}
+    last_tensor = max((cursor.tensor_offset() for _ in range(tensors)), default=0)
+    if cursor.at + last_tensor > len(cursor.data):
+        raise struct.error
+    return metadata

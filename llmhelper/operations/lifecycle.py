@@ -1,0 +1,138 @@
+"""Start, stop, restart and switch."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmhelper.errors import LlmhelperError
+from llmhelper.files import locked
+from llmhelper.home import Home
+from llmhelper.operations.prepare import make_launch, prepare, read_inputs
+from llmhelper.plan.plan import Flag
+from llmhelper.profile.catalog import find_profile, named_profiles
+from llmhelper.progress import Progress
+from llmhelper.server.address import check_can_listen
+from llmhelper.status import MemoryBudget, Status
+from llmhelper.supervisor.client import ManagedServer
+from llmhelper.supervisor.launch import Launch
+from llmhelper.supervisor.record import Request
+from llmhelper.supervisor.spawn import registered, spawn_supervisor
+
+DEFAULT_PROFILE = "demo"
+
+
+@dataclass(frozen=True)
+class DryRun:
+    profile: str
+    command: list[str]
+    working_folder: str
+    flags: tuple[Flag, ...]
+    slots: int
+    context: int
+    memory: MemoryBudget
+    warnings: list[str]
+
+
+def dry_run(server: ManagedServer, profile: str | None, port: int | None, progress: Progress) -> DryRun:
+    inputs = read_inputs(server.home, _request(server.home, profile, port))
+    prepared = prepare(server, inputs, progress)
+    plan, folder = prepared.plan, str(inputs.profile.path.resolve().parent)
+    return DryRun(
+        inputs.profile.name, plan.command, folder, plan.flags, plan.slots, plan.context, plan.memory, prepared.warnings
+    )
+
+
+def start(server: ManagedServer, profile: str | None, port: int | None, progress: Progress) -> Status:
+    """Returns when the server is ready. Starting what already runs changes nothing."""
+    request = _request(server.home, profile, port)
+    with _exclusive(server, progress):
+        if (status := server.status()).running:
+            _refuse_another(server, status, request, any_profile=profile is None)
+        else:
+            spawn_supervisor(_clear_the_way(server, request, progress))
+    return server.wait_until_ready(progress)
+
+
+def run_in_foreground(
+    server: ManagedServer, profile: str | None, port: int | None, progress: Progress, on_ready: Callable[[Status], None]
+) -> None:
+    """Be the supervisor, until a signal or `stop` ends the server."""
+    from llmhelper.supervisor.daemon import Supervisor
+
+    request = _request(server.home, profile, port)
+    with _exclusive(server, progress):
+        if (status := server.status()).running:
+            raise LlmhelperError(f"{status.profile!r} already runs at {status.url}.", "Run `llmhelper stop` first.")
+        launch = registered(_clear_the_way(server, request, progress), os.getpid())
+    final = Supervisor(launch, progress).run(on_ready)
+    if final.error:
+        raise LlmhelperError(final.error, final.remedy or "")
+
+
+def stop(server: ManagedServer, progress: Progress) -> Status:
+    if server.folder.exists():
+        with _exclusive(server, progress):
+            server.stop(progress)
+    return server.status()
+
+
+def restart(server: ManagedServer, port: int | None, progress: Progress) -> Status:
+    """Start the last profile afresh, as it is now on disk."""
+    with _exclusive(server, progress):
+        record = server.record()
+        if record is None:
+            raise LlmhelperError("No server has been started under this name.", "Run `llmhelper start PROFILE`.")
+        request = Request(record.request.profile, record.request.host, port or record.request.port)
+        spawn_supervisor(_clear_the_way(server, request, progress))
+    return server.wait_until_ready(progress)
+
+
+def switch(server: ManagedServer, profile: str, port: int | None, progress: Progress) -> Status:
+    """Serve another profile at the address that clients already use."""
+    request = _request(server.home, profile, port)
+    with _exclusive(server, progress):
+        record = server.record()
+        if record and record.status.state != "stopped":
+            request = Request(request.profile, record.host, port or record.port)
+        spawn_supervisor(_clear_the_way(server, request, progress))
+    return server.wait_until_ready(progress)
+
+
+def _exclusive(server: ManagedServer, progress: Progress) -> AbstractContextManager[None]:
+    """Not held while the server warms, so that `stop` can interrupt that."""
+    return locked(server.folder / "command.lock", progress)
+
+
+def _request(home: Home, profile: str | None, port: int | None) -> Request:
+    reference = DEFAULT_PROFILE if profile is None else profile
+    return Request(reference if reference in named_profiles(home) else str(find_profile(home, reference)), port=port)
+
+
+def _refuse_another(server: ManagedServer, status: Status, request: Request, any_profile: bool) -> None:
+    record = server.record()
+    wanted = find_profile(server.home, request.profile)
+    if not any_profile and wanted.resolve() != Path(status.profile_path or "").resolve():
+        read_inputs(server.home, request)  # a fault in the file is the more useful news
+        raise LlmhelperError(
+            f"{status.profile!r} already runs at {status.url}.",
+            "Use `llmhelper switch` to replace it, or `--name` and `--port` to run a second server.",
+        )
+    if record and request.port not in (None, record.port):
+        raise LlmhelperError(
+            f"{status.profile!r} already runs at {status.url}.",
+            f"Move it with `llmhelper restart --port {request.port}`.",
+        )
+
+
+def _clear_the_way(server: ManagedServer, request: Request, progress: Progress) -> Launch:
+    """Whatever runs now is stopped last, once nothing else can be found wrong."""
+    inputs = read_inputs(server.home, request)
+    host, port = inputs.profile.host, inputs.profile.port
+    record = server.record()
+    port_is_ours = bool(record and record.port == port and record.server and record.server.alive)
+    check_can_listen(host, 0 if port_is_ours else port)
+    launch = make_launch(server, request, prepare(server, inputs, progress), progress)
+    server.stop(progress)
+    return launch

@@ -1,0 +1,135 @@
+"""Everything that can be checked, fetched and decided before a server is touched."""
+
+import shlex
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from llmhelper.builds.build import Build
+from llmhelper.builds.probe import check_arguments
+from llmhelper.builds.resolve import resolve_build
+from llmhelper.cache.bodies import Body, load_bodies
+from llmhelper.cache.identity import files_named_by, identify
+from llmhelper.cache.setup import CacheSetup
+from llmhelper.cache.store import SnapshotStore, configured_limit
+from llmhelper.hardware.host import detect_host
+from llmhelper.home import Home
+from llmhelper.models.locate import Model, locate_model
+from llmhelper.plan.plan import Plan, make_plan
+from llmhelper.profile.arguments import value_of
+from llmhelper.profile.catalog import find_profile
+from llmhelper.profile.loader import load_profile
+from llmhelper.profile.schema import Profile
+from llmhelper.progress import Progress
+from llmhelper.server.address import is_loopback, url_of
+from llmhelper.server.environment import api_key, server_environment
+from llmhelper.server.process import private_memory
+from llmhelper.status import Status
+from llmhelper.supervisor.client import ManagedServer
+from llmhelper.supervisor.launch import Launch
+from llmhelper.supervisor.record import Record, Request
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The operator's files, read and found sound."""
+
+    profile: Profile
+    bodies: list[Body]
+    api_key: str | None
+
+
+@dataclass(frozen=True)
+class Prepared:
+    inputs: Inputs
+    environment: dict[str, str]
+    build: Build
+    model: Model
+    plan: Plan
+
+    @property
+    def warnings(self) -> list[str]:
+        host = self.inputs.profile.host
+        if is_loopback(host) or self.inputs.api_key:
+            return list(self.plan.warnings)
+        return [*self.plan.warnings, f"Anyone who can reach {host} can use this server. Set `api_key_file`."]
+
+
+def read_inputs(home: Home, request: Request) -> Inputs:
+    written = load_profile(find_profile(home, request.profile))
+    profile = written.model_copy(update={"host": request.host or written.host, "port": request.port or written.port})
+    return Inputs(profile, warmup_bodies(profile), api_key(profile))
+
+
+def warmup_bodies(profile: Profile) -> list[Body]:
+    for path in profile.warmup:
+        if not path.exists():
+            raise profile.error("warmup", f"there is no file {path}.", "Paths are relative to the profile's folder.")
+    bodies = load_bodies(profile.warmup)
+    for number, marker in enumerate(profile.shared_until, 1):
+        if not any(body.holds(marker) for body in bodies):
+            which = "this text" if len(profile.shared_until) == 1 else f"text {number}"
+            raise profile.error("shared_until", f"{which} is in no warm-up body.", "Copy it exactly from one.")
+    return bodies
+
+
+def prepare(server: ManagedServer, inputs: Inputs, progress: Progress) -> Prepared:
+    home, profile = server.home, inputs.profile
+    environment = server_environment(profile)
+    # A mistyped path should not cost an install, nor a mistyped flag a download.
+    model = locate_model(home, profile, progress) if isinstance(profile.model, Path) else None
+    build = resolve_build(home, profile, environment, progress)
+    check_arguments(build, profile, environment)
+    model = model or locate_model(home, profile, progress)
+    host, record = detect_host(), server.record()
+    if record and record.server and record.server.alive:
+        host = replace(host, free_memory=min(host.total_memory, host.free_memory + private_memory(record.server.pid)))
+    extra_weights = sum(path.stat().st_size for path in files_named_by(profile))
+    plan = make_plan(profile, host, build, model, str(home.exchange(server.name)), extra_weights)
+    return Prepared(inputs, environment, build, model, plan)
+
+
+def make_launch(server: ManagedServer, request: Request, prepared: Prepared, progress: Progress) -> Launch:
+    home, inputs, plan = server.home, prepared.inputs, prepared.plan
+    profile = inputs.profile
+    store = SnapshotStore(home.snapshots, configured_limit())
+    identity = identify(profile, prepared.build, prepared.model, plan, prepared.environment, home.memos, progress)
+    url = url_of(profile.host, profile.port, value_of(profile.args, "--api-prefix") or "")
+    status = Status(
+        name=server.name,
+        state="starting",
+        profile=profile.name,
+        profile_path=str(profile.path),
+        url=url,
+        started_at=datetime.now(UTC).isoformat(timespec="seconds"),
+        command=plan.command,
+        model=str(profile.model),
+        model_kind=prepared.model.shape.kind,
+        build=prepared.build.label,
+        slots=plan.slots,
+        context=plan.context,
+        memory=plan.memory,
+        try_command=_try_command(url, inputs),
+        warnings=prepared.warnings,
+    )
+    return Launch(
+        record=Record(request, profile.host, profile.port, status),
+        folder=server.folder,
+        working_folder=profile.path.resolve().parent,
+        url=url,
+        cache=CacheSetup(plan, profile.shared_until, identity, store, home.exchange(server.name)),
+        bodies=inputs.bodies,
+        environment=prepared.environment,
+        api_key=inputs.api_key,
+    )
+
+
+def _try_command(url: str, inputs: Inputs) -> str:
+    body = next((body for body in inputs.bodies if body.can_be_sent_as_is), None)
+    route = body.dialect.route if body else "/v1/chat/completions"
+    data = f"@{body.file}" if body else '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}'
+    curl = ["curl", "-s", url + route, "-H", "Content-Type: application/json", "-d", data]
+    if not inputs.api_key:
+        return shlex.join(curl)
+    # printf is a shell built-in, so the key appears in no process's arguments.
+    return "printf 'Authorization: Bearer %s' \"$KEY\" | " + shlex.join([*curl, "-H", "@-"])

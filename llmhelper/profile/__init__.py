@@ -1,0 +1,1 @@
+"""What the operator wrote, validated once into frozen types."""

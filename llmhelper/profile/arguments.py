@@ -1,0 +1,97 @@
+"""The extra llama-server arguments of a profile."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from itertools import pairwise
+
+_FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
+
+_FLAGS_OF_KEYS = {
+    "model": "-m --model -mu --model-url -hf -hfr --hf-repo -hff --hf-file -dr --docker-repo",
+    "host": "--host",
+    "port": "--port",
+    "context": "-c --ctx-size",
+    "slots": "-np --parallel",
+    "kv_type": "-ctk --cache-type-k -ctv --cache-type-v",
+    "threads": "-t --threads",
+    "gpu_layers": "-ngl --gpu-layers --n-gpu-layers",
+    "checkpoints": "-ctxcp --ctx-checkpoints --swa-checkpoints",
+    "checkpoint_min_step": "-cms --checkpoint-min-step",
+    "cache_ram": "-cram --cache-ram",
+    "api_key_file": "--api-key --api-key-file",
+}
+_REFUSALS = {
+    flag: f"Use the profile's `{key}` key instead." for key, flags in _FLAGS_OF_KEYS.items() for flag in flags.split()
+} | {
+    flag: f"Remove it: {reason}."
+    for flags, reason in {
+        "--slot-save-path": "llmhelper keeps the slot files itself",
+        "--no-slots": "warm-up reads /slots to keep out of clients' way",
+        "--log-disable": "reuse is counted from the server's log",
+        "--reuse-port": "two servers on one port would split the cache",
+        "--ssl-key-file --ssl-cert-file": "llmhelper speaks plain HTTP to the server; put a TLS proxy in front",
+        "--models-dir --models-preset": "a profile serves one model; use `llmhelper switch` to change it",
+        "-hft --hf-token": "a token does not belong on a command line; set HF_TOKEN",
+        "-h --help --usage --version --list-devices": "the server would exit at once",
+    }.items()
+    for flag in flags.split()
+}
+
+
+def is_flag(word: str) -> bool:
+    return _FLAG.fullmatch(word) is not None
+
+
+def refusal(flag: str) -> str | None:
+    """What to do instead, if a profile may not pass this flag."""
+    return _REFUSALS.get(flag)
+
+
+def parse_arguments(written: str | Sequence[str]) -> tuple[str, ...]:
+    """Turn one quoted string, or a list, into one word for each argument."""
+    if isinstance(written, str):
+        words = _split(written)
+    else:
+        # People write a flag and its value as one item.
+        words = [word for item in written for word in (_split(item) if _starts_with_flag(item) else [item])]
+    return tuple(part for word in words for part in _spelled_for_server(word))
+
+
+def value_of(arguments: Sequence[str], *flags: str) -> str | None:
+    """The word after the last of these flags, as the server reads a repeated one."""
+    values = [value for flag, value in pairwise(arguments) if flag in flags]
+    return values[-1] if values else None
+
+
+def has_flag(arguments: Sequence[str], *flags: str) -> bool:
+    return any(flag in arguments for flag in flags)
+
+
+def _starts_with_flag(item: str) -> bool:
+    first, space, _ = item.partition(" ")
+    return bool(space) and is_flag(first)
+
+
+def _split(text: str) -> list[str]:
+    lexer = shlex.shlex(re.sub(r"\\(\s+)(?=-)", r"\1", text), posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    if os.name == "nt":
+        lexer.escape = ""
+    try:
+        return list(lexer)
+    except ValueError:
+        raise ValueError("a quote is never closed. Close it, or write the arguments as a list.") from None
+
+
+def _spelled_for_server(word: str) -> list[str]:
+    """llama-server takes no `--flag=value`, reads `_` in a flag as `-`, and expands no `~`."""
+    flag, equals, value = word.partition("=")
+    if not (flag.startswith("--") and is_flag(flag)):
+        return [_expand_home(word)]
+    return [flag.replace("_", "-"), *([_expand_home(value)] if equals else [])]
+
+
+def _expand_home(word: str) -> str:
+    return os.path.expanduser(word) if word.startswith("~/") else word  # noqa: PTH111

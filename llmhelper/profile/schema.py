@@ -1,0 +1,66 @@
+"""The keys of a profile."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo
+
+from llmhelper.errors import BadInputError
+from llmhelper.profile import values
+from llmhelper.profile.values import HubModel, MemoryShare, Written
+
+FORMAT_VERSION = 1
+KV_TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+
+
+def _relative(parse: Callable[[Written, Path], object]) -> BeforeValidator:
+    """Give a parser the profile's folder, which paths are relative to."""
+
+    def validate(written: Written, info: ValidationInfo) -> object:
+        assert info.context is not None
+        return parse(written, info.context["folder"])
+
+    return BeforeValidator(validate)
+
+
+class Settings(BaseModel):
+    """None stands for `auto`, or for the server's own default."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: Annotated[Path | HubModel, _relative(values.model)]
+    target: Annotated[str, BeforeValidator(lambda written: values.text(written).lower())] = "auto"
+    build: Annotated[str, BeforeValidator(values.build)] = "auto"
+    binary: Annotated[Path | None, _relative(values.program)] = None
+    host: Annotated[str, BeforeValidator(values.host)] = "127.0.0.1"
+    port: Annotated[int, BeforeValidator(values.count(1, 65535))] = 8080
+    context: Annotated[int | None, BeforeValidator(values.auto_or_count(256, 2**24))] = None
+    slots: Annotated[int | None, BeforeValidator(values.auto_or_count(1, 256))] = None
+    memory: Annotated[MemoryShare | None, BeforeValidator(values.memory)] = None
+    kv_type: Annotated[str, BeforeValidator(values.choice(*KV_TYPES))] = "f16"
+    threads: Annotated[int | None, BeforeValidator(values.auto_or_count(1, 4096))] = None
+    gpu_layers: Annotated[str | None, BeforeValidator(values.gpu_layers)] = None
+    checkpoints: Annotated[int | None, BeforeValidator(values.auto_or_count(0, 4096))] = None
+    checkpoint_min_step: Annotated[int | None, BeforeValidator(values.auto_or_count(0, 2**24))] = None
+    cache_ram: Annotated[int | None, BeforeValidator(values.cache_ram_mib)] = None
+    api_key_file: Annotated[Path | None, _relative(values.path)] = None
+    warmup: Annotated[tuple[Path, ...], _relative(values.paths)] = ()
+    shared_until: Annotated[tuple[str, ...], BeforeValidator(values.markers)] = ()
+    gateway: Annotated[bool, BeforeValidator(values.switch)] = False
+    args: Annotated[tuple[str, ...], BeforeValidator(values.arguments)] = ()
+    env: Annotated[dict[str, str], BeforeValidator(values.environment)] = {}
+
+
+class Profile(Settings):
+    """Settings, and where they were written."""
+
+    name: str
+    path: Path
+    lines: dict[str, int]
+
+    def place(self, key: str) -> str:
+        return f"{self.path}:{self.lines[key]}" if key in self.lines else str(self.path)
+
+    def error(self, key: str, problem: str, remedy: str) -> BadInputError:
+        return BadInputError(f"{self.place(key)}: {key}: {problem}", remedy)

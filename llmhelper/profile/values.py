@@ -1,0 +1,202 @@
+"""Parsers for a profile's values. Each takes text as typed, and raises ValueError with the remedy."""
+
+import difflib
+import ipaddress
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmhelper.profile.arguments import is_flag, parse_arguments, refusal
+from llmhelper.units import MIB, parse_count, parse_size
+
+Written = str | list["Written"] | dict[str, "Written"]
+
+_SWITCHES = dict.fromkeys(["true", "on", "yes", "y", "1"], True) | dict.fromkeys(
+    ["false", "off", "no", "n", "0"], False
+)
+_HUB_MODEL = re.compile(r"hf:\s*(?://)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<selector>.+))?", re.ASCII | re.I)
+_HOST_NAME = re.compile(r"[a-z0-9]([a-z0-9-]{0,62})(\.[a-z0-9][a-z0-9-]{0,62})*", re.ASCII | re.I)
+
+
+@dataclass(frozen=True)
+class HubModel:
+    repo: str
+    selector: str | None
+    """A quantization or a file name."""
+
+    def __str__(self) -> str:
+        return f"hf:{self.repo}" + (f":{self.selector}" if self.selector else "")
+
+
+@dataclass(frozen=True)
+class MemoryShare:
+    """Either a size in bytes, or a fraction of the host's memory."""
+
+    size: int | None = None
+    fraction: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.fraction * 100:g}%" if self.fraction else f"{(self.size or 0) // MIB}MiB"
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str | None:
+    close = difflib.get_close_matches(word[:100].lower(), list(choices), n=1)
+    return close[0] if close else None
+
+
+def _scalar(written: Written) -> str:
+    if not isinstance(written, str):
+        raise ValueError("this is a list or a mapping. Write one value, quoted if it holds ': ' or brackets.")
+    if re.search("[\0\ud800-\udfff]", written):
+        raise ValueError("this holds a character that no program can be given. Remove it.")
+    return written
+
+
+def text(written: Written) -> str:
+    if value := _scalar(written).strip():
+        return value
+    raise ValueError("this is empty. Give a value, or remove the key.")
+
+
+def _is_auto(written: Written) -> bool:
+    return text(written).lower() == "auto"
+
+
+def _listed(written: Written) -> list[Written]:
+    return written if isinstance(written, list) else [written]
+
+
+def count(low: int, high: int) -> Callable[[Written], int]:
+    def parse(written: Written) -> int:
+        number = parse_count(text(written))
+        if number is None or not low <= number <= high:
+            raise ValueError(f"{written!r:.60} will not do. Write a whole number from {low:,} to {high:,}.")
+        return number
+
+    return parse
+
+
+def auto_or_count(low: int, high: int) -> Callable[[Written], int | None]:
+    return lambda written: None if _is_auto(written) else count(low, high)(written)
+
+
+def choice(*choices: str) -> Callable[[Written], str]:
+    def parse(written: Written) -> str:
+        value = text(written).lower()
+        if value in choices:
+            return value
+        close = suggestion(value, choices)
+        hint = f"Did you mean {close}? " if close else ""
+        raise ValueError(f"{written!r:.60} is not known. {hint}Use one of: {', '.join(choices)}.")
+
+    return parse
+
+
+def switch(written: Written) -> bool:
+    try:
+        return _SWITCHES[text(written).lower()]
+    except KeyError:
+        raise ValueError(f"{written!r:.60} is neither on nor off. Write true or false.") from None
+
+
+def build(written: Written) -> str:
+    value = text(written).lower()
+    if value in ("auto", "latest"):
+        return value
+    if re.fullmatch(r"b?[0-9]{1,7}", value):
+        return "b" + value.removeprefix("b")
+    raise ValueError(f"{written!r:.60} is not a build. Write auto, or a tag such as b9222.")
+
+
+def host(written: Written) -> str:
+    value = text(written)
+    try:
+        return str(ipaddress.ip_address(value.strip("[]")))
+    except ValueError:
+        if _HOST_NAME.fullmatch(value) and not value.endswith(".sock"):
+            return value
+    raise ValueError(f"{written!r:.60} is not an address. Write one such as 127.0.0.1, with no port or scheme.")
+
+
+def gpu_layers(written: Written) -> str | None:
+    value = text(written).lower()
+    if value in ("auto", "-1"):  # llama.cpp's own spelling of auto
+        return None
+    return value if value == "all" else str(count(0, 9999)(written))
+
+
+def memory(written: Written) -> MemoryShare | None:
+    if _is_auto(written):
+        return None
+    value = text(written)
+    percent = re.fullmatch(r"([0-9]{1,3}(?:\.[0-9]+)?)\s*%", value)
+    if percent and 0 < float(percent[1]) <= 100:
+        return MemoryShare(fraction=float(percent[1]) / 100)
+    if size := parse_size(value):
+        return MemoryShare(size=size)
+    raise ValueError(f"{written!r:.60} is not a share of memory. Write a size with its unit (24GiB), 50% or auto.")
+
+
+def cache_ram_mib(written: Written) -> int | None:
+    if _is_auto(written):
+        return None
+    value = text(written).lower()
+    if value == "-1":
+        raise ValueError("an unlimited cache can exhaust the host. Write auto to give it all that is left.")
+    size = 0 if value == "off" else parse_size(value, bare_unit=MIB)
+    if size is None or size // MIB >= 2**31:
+        raise ValueError(f"{written!r:.60} is not a size. Write 12GiB, a number of MiB, 0 for none, or auto.")
+    return size // MIB
+
+
+def path(written: Written, folder: Path) -> Path:
+    # Links stay unresolved: a model's shards are found beside the link, not beside its target.
+    joined = folder / os.path.expanduser(text(written))  # noqa: PTH111
+    tidy = Path(os.path.normpath(joined))
+    return tidy if os.path.realpath(tidy) == os.path.realpath(joined) else joined
+
+
+def paths(written: Written, folder: Path) -> tuple[Path, ...]:
+    return tuple(dict.fromkeys(path(item, folder) for item in _listed(written)))
+
+
+def program(written: Written, folder: Path) -> Path:
+    """A path, or a bare name to look up on PATH."""
+    beside, name = path(written, folder), text(written)
+    found = Path(name).name == name and not os.path.lexists(beside) and shutil.which(name)
+    return Path(found).absolute() if found else beside
+
+
+def model(written: Written, folder: Path) -> Path | HubModel:
+    value = text(written)
+    if match := _HUB_MODEL.fullmatch(value):
+        return HubModel(match["repo"], match["selector"])
+    if value.lower().startswith(("hf:", "http:", "https:")):
+        raise ValueError(f"{written!r:.100} is not a model. Write hf:OWNER/REPO, with :QUANT or :FILE after it.")
+    return path(written, folder)
+
+
+def markers(written: Written) -> tuple[str, ...]:
+    return tuple(text(item) for item in _listed(written))
+
+
+def arguments(written: Written) -> tuple[str, ...]:
+    words = parse_arguments([_scalar(item) for item in written] if isinstance(written, list) else _scalar(written))
+    for word in filter(is_flag, words):
+        if remedy := refusal(word):
+            raise ValueError(f"{word} cannot be passed here. {remedy}")
+    return words
+
+
+def environment(written: Written) -> dict[str, str]:
+    if not isinstance(written, dict):
+        raise ValueError("this is not a mapping. Write NAME: value, one to a line.")
+    for name in written:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise ValueError(f"{name!r:.60} cannot name a variable. Write NAME: value, one to a line.")
+    if "LLAMA_API_KEY" in written:
+        raise ValueError("a key does not belong in a profile. Use the `api_key_file` key instead.")
+    return {name: _scalar(value) for name, value in written.items()}

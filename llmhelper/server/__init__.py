@@ -1,0 +1,1 @@
+"""One llama-server: its process, its HTTP API and its log."""

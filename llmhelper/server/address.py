@@ -1,0 +1,43 @@
+"""Where a server listens."""
+
+import errno
+import ipaddress
+import os
+import socket
+
+from llmhelper.errors import LlmhelperError
+
+_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def url_of(host: str, port: int, path: str = "") -> str:
+    """The URL that reaches the server from this machine."""
+    reachable = _WILDCARDS.get(host, host)
+    return f"http://[{reachable}]:{port}{path}" if ":" in reachable else f"http://{reachable}:{port}{path}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def check_can_listen(host: str, port: int) -> None:
+    """Refuse an address that is taken, or is not this machine's. Port 0 checks the host alone."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family, kind) as trial:
+            # As the server does, so that a connection closed a moment ago is no obstacle.
+            if os.name == "posix":
+                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            trial.bind(address)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise LlmhelperError(
+                f"Port {port} on {host} is in use by another program.",
+                "Choose another with `--port` or the profile's `port`, or stop that program.",
+            ) from None
+        raise LlmhelperError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}.", "Check the profile's `host` and `port`."
+        ) from None

@@ -1,0 +1,167 @@
+"""llama-server's HTTP API, as far as llmhelper uses it."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from llmhelper.errors import LlmhelperError
+from llmhelper.server.usage import Usage
+
+Json = dict[str, Any]
+
+# Tags llmhelper's own requests, so that /slots shows whether a client has used a slot since.
+_OWN_SEED = 1_819_045_224
+
+
+class RefusedError(LlmhelperError):
+    """The server answered, with an error."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class SlotState:
+    id: int
+    busy: bool
+    used: bool
+    last_used_by_us: bool
+
+
+class ServerApi:
+    def __init__(self, url: str, key: str | None, on_usage: Callable[[Usage], None] = lambda usage: None) -> None:
+        """`on_usage` hears of each request that makes the server read a prompt."""
+        self._on_usage = on_usage
+        self._http = httpx.Client(
+            base_url=url,
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            # A long prefix takes as long as it takes; a server that dies closes the connection.
+            timeout=httpx.Timeout(None, connect=10),
+            limits=httpx.Limits(max_keepalive_connections=0),
+            trust_env=False,  # prompts must not go to a proxy
+            verify=False,  # there is no TLS here, and loading certificates slows every start
+        )
+
+    def is_healthy(self) -> bool:
+        try:
+            return self._http.get("/health", timeout=5).is_success
+        except httpx.TransportError:
+            return False
+
+    def get(self, path: str) -> Any:
+        with self._request("GET", path) as response:
+            return json.loads(response.read())
+
+    def post(self, path: str, body: Json) -> Any:
+        with self._request("POST", path, body) as response:
+            return json.loads(response.read())
+
+    def render(self, chat: Json) -> str:
+        return str(self.post("/apply-template", chat)["prompt"])
+
+    def tokenize(self, text: str, *, whole_prompt: bool = True) -> tuple[int, ...]:
+        return tuple(
+            self.post("/tokenize", {"content": text, "add_special": whole_prompt, "parse_special": True})["tokens"]
+        )
+
+    def ask(self, route: str, body: Json) -> Usage:
+        """Send a request as a client would."""
+        return self._account(self.post(route, body))
+
+    def prefill(
+        self, tokens: Sequence[int], slot: int | None = None, on_progress: Callable[[float], None] | None = None
+    ) -> tuple[int, Usage]:
+        """Leave a slot holding exactly these tokens. Returns the slot, which the server picks if none is given."""
+        body = {
+            "prompt": list(tokens),
+            "n_predict": 0,
+            "id_slot": -1 if slot is None else slot,
+            "seed": _OWN_SEED,
+            "temperature": 0,
+            "cache_prompt": True,
+            "n_cache_reuse": 0,  # shifted KV only approximates the real thing
+            "stream": True,
+            "return_progress": True,
+        }
+        with self._request("POST", "/completion", body) as response:
+            for event in _events(response):
+                if "error" in event:
+                    raise _refusal(500, event)
+                if event.get("stop"):
+                    return int(event["id_slot"]), self._account(event)
+                if on_progress and (progress := event.get("prompt_progress")):
+                    on_progress(progress["processed"] / progress["total"])
+        raise LlmhelperError("llama-server broke off its answer.", "See `llmhelper logs`.")
+
+    def slots(self) -> list[SlotState]:
+        return [
+            SlotState(
+                id=slot["id"],
+                busy=slot["is_processing"],
+                used="id_task" in slot,
+                last_used_by_us=slot.get("params", {}).get("seed") == _OWN_SEED,
+            )
+            for slot in self.get("/slots")
+        ]
+
+    def save_slot(self, slot: int, filename: str) -> int:
+        """Returns the number of bytes that the server says it wrote."""
+        return int(self.post(f"/slots/{slot}?action=save", {"filename": filename})["n_written"])
+
+    def restore_slot(self, slot: int, filename: str) -> int:
+        """Returns the number of tokens restored."""
+        return int(self.post(f"/slots/{slot}?action=restore", {"filename": filename})["n_restored"])
+
+    def erase_slot(self, slot: int) -> None:
+        self.post(f"/slots/{slot}?action=erase", {})
+
+    def _account(self, reply: Json) -> Usage:
+        try:
+            usage = Usage.from_reply(reply)
+        except KeyError:
+            raise RefusedError(200, "its reply does not say how many tokens it reused") from None
+        self._on_usage(usage)
+        return usage
+
+    @contextlib.contextmanager
+    def _request(self, method: str, path: str, body: Json | None = None) -> Iterator[httpx.Response]:
+        content = None if body is None else json.dumps(body)
+        try:
+            with self._http.stream(
+                method, path, content=content, headers={"Content-Type": "application/json"}
+            ) as response:
+                if response.is_error:
+                    raise _refusal(response.status_code, _json_or_nothing(response.read()))
+                yield response
+        except httpx.TransportError as error:
+            raise LlmhelperError(f"llama-server stopped answering: {error}", "See `llmhelper logs`.") from None
+
+
+def _events(response: httpx.Response) -> Iterator[Json]:
+    # Not iter_lines(): it also splits at U+2028 and the like, which a prompt may hold.
+    pending = b""
+    for chunk in response.iter_bytes():
+        *lines, pending = (pending + chunk).split(b"\n")
+        yield from (_json_or_nothing(line.removeprefix(b"data: ")) for line in lines if line.startswith(b"data: "))
+
+
+def _json_or_nothing(data: bytes) -> Json:
+    try:
+        document = json.loads(data.decode(errors="replace"))
+    except ValueError:
+        return {}
+    return document if isinstance(document, dict) else {}
+
+
+def _refusal(status: int, reply: Json) -> RefusedError:
+    error = reply.get("error")
+    message = str(error.get("message", "") if isinstance(error, dict) else "").strip() or f"HTTP {status}"
+    # A template's own complaint comes last, after a quotation of its source. Others may end by
+    # quoting the request.
+    complaint = message.rpartition("Exception: ")[2].splitlines()[0]
+    return RefusedError(status, complaint.partition("; tools = ")[0].partition(": {")[0][:200])

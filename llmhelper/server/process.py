@@ -1,0 +1,121 @@
+"""Start processes, and end only those that llmhelper started."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+_KILL_WAIT_S = 30
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class ProcessId:
+    """A pid is trusted only with the moment that its process began, since pids are reused."""
+
+    pid: int
+    birth: str | None
+
+    @classmethod
+    def of(cls, pid: int) -> Self:
+        return cls(pid, _birth(pid))
+
+    @property
+    def alive(self) -> bool:
+        return self.birth is not None and _birth(self.pid) == self.birth
+
+    def end(self, grace_s: float) -> bool:
+        """Ask, then insist. False if the process outlasts even that."""
+        for force, seconds in ((False, grace_s), (True, _KILL_WAIT_S)):
+            if self.alive:
+                _signal(self.pid, force)
+            deadline = time.monotonic() + seconds
+            while self.alive and time.monotonic() < deadline:
+                time.sleep(0.01)
+        return not self.alive
+
+
+def _birth(pid: int) -> str | None:
+    """None for a process that is gone, or dead and not yet collected."""
+    if sys.platform == "linux":
+        # Ticks since boot, unlike psutil's create_time, do not move when the clock is set.
+        try:
+            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        except OSError:
+            return None
+        state, threads, ticks = fields[0], int(fields[17]), int(fields[19])
+        # The main thread shows as a zombie while the others still hold the port and the memory.
+        return None if state in (b"Z", b"X") and threads <= 1 else f"{boot}/{ticks}"
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else str(process.create_time())
+    except psutil.Error:
+        return None
+
+
+def _signal(pid: int, force: bool) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        if sys.platform == "win32":
+            os.kill(pid, signal.SIGTERM)
+        else:
+            # A session was made for this process, so its group holds only a wrapper script's children.
+            send = os.killpg if os.getsid(pid) == pid else os.kill
+            send(pid, signal.SIGKILL if force else signal.SIGTERM)
+
+
+def detached() -> dict[str, Any]:
+    """`Popen` options for a child that the terminal's Ctrl-C and hang-up do not reach."""
+    if sys.platform == "win32":
+        return {"creationflags": subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP}
+    return {"start_new_session": True, "umask": 0o077}
+
+
+def spawn_server(command: Sequence[str], environment: Mapping[str, str], folder: Path) -> subprocess.Popen[str]:
+    """Call this from the main thread: Linux ties the child's life to the thread that started it."""
+    return subprocess.Popen(
+        command,
+        env=environment,
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        preexec_fn=_die_with_parent(),
+        **detached(),
+    )
+
+
+def _die_with_parent() -> Callable[[], None] | None:
+    if sys.platform != "linux":
+        return None
+    import ctypes
+
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+
+
+def private_memory(pid: int) -> int:
+    """What ending this process would free. Its mapped weights count as free already."""
+    import psutil
+
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return 0
+    return int(memory.rss - getattr(memory, "shared", 0))

@@ -1,0 +1,99 @@
+"""The one `Status` value that every view renders. Its field names are the public JSON keys."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+State = Literal["starting", "warming", "ready", "failed", "stopped"]
+Method = Literal["restored", "read", "replayed", "kept"]
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    """`budget_mib`, less every other part, is what `cache_ram_mib` may be."""
+
+    budget_mib: int
+    budget_source: str
+    weights_mib: int
+    kv_mib: int
+    checkpoints_mib: int
+    buffers_mib: int
+    saving_mib: int
+    llmhelper_mib: int
+    headroom_mib: int
+    cache_ram_mib: int
+    peak_host_mib: int
+
+
+@dataclass(frozen=True)
+class PrefixStatus:
+    """One prefix, as the last proof request found it."""
+
+    name: str
+    files: list[str]
+    dialect: str
+    measured_at: str
+    warm: bool = False
+    tokens: int = 0
+    cuts: list[int] = field(default_factory=list)
+    method: Method | None = None
+    warmup_read_tokens: int = 0
+    reused_tokens: int = 0
+    prompt_tokens: int = 0
+    reuse: float = 0.0
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """Clients' traffic since the server process started."""
+
+    requests: int = 0
+    reused_tokens: int = 0
+    read_tokens: int = 0
+    unknown_requests: int = 0
+
+
+@dataclass(frozen=True)
+class Status:
+    name: str
+    state: State = "stopped"
+    warm: bool = False
+    profile: str | None = None
+    profile_path: str | None = None
+    url: str | None = None
+    pid: int | None = None
+    supervisor_pid: int | None = None
+    started_at: str | None = None
+    command: list[str] = field(default_factory=list)
+    model: str | None = None
+    model_kind: str | None = None
+    build: str | None = None
+    slots: int | None = None
+    context: int | None = None
+    memory: MemoryBudget | None = None
+    prefixes: list[PrefixStatus] = field(default_factory=list)
+    reuse: Reuse = Reuse()
+    try_command: str | None = None
+    warnings: list[str] = field(default_factory=list)
+    activity: str | None = None
+    activity_fraction: float | None = None
+    error: str | None = None
+    remedy: str | None = None
+
+    @property
+    def running(self) -> bool:
+        return self.state in ("starting", "warming", "ready")
+
+    @property
+    def fell_short(self) -> bool:
+        """There was something to warm, and not all of it is warm."""
+        return any(not prefix.warm for prefix in self.prefixes)
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> Self:
+        nested: dict[str, Any] = {
+            "memory": document["memory"] and MemoryBudget(**document["memory"]),
+            "prefixes": [PrefixStatus(**prefix) for prefix in document["prefixes"]],
+            "reuse": Reuse(**document["reuse"]),
+        }
+        return cls(**(document | nested))

@@ -1,0 +1,68 @@
+"""One log for the server's lines and the supervisor's own, bounded in size."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+
+from llmhelper.units import MIB
+
+_FILE, _OLDER_FILE = "server.log", "server.log.1"
+_ROTATE_AT = 16 * MIB
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._lock = folder, threading.Lock()
+
+    def note(self, text: str) -> None:
+        self.write(f"{datetime.now().astimezone().isoformat(timespec='seconds')} llmhelper: {text}\n")
+
+    def write(self, line: str) -> None:
+        path = self._folder / _FILE
+        # A full disk must not stall the server, which blocks if its output is not read.
+        with self._lock, contextlib.suppress(OSError):
+            with path.open("ab") as file:
+                file.write(line.encode(errors="replace"))
+                full = file.tell() > _ROTATE_AT
+            if full:
+                path.replace(self._folder / _OLDER_FILE)
+
+
+def has_log(folder: Path) -> bool:
+    return (folder / _FILE).exists() or (folder / _OLDER_FILE).exists()
+
+
+def read_log(folder: Path, last: int, follow: bool) -> Iterator[str]:
+    older, _ = _lines_from(folder / _OLDER_FILE, 0)
+    newer, offset = _lines_from(folder / _FILE, 0)
+    yield from deque(older + newer, maxlen=last)
+    rotation = _inode(folder / _OLDER_FILE)
+    while follow:
+        time.sleep(0.2)
+        if (latest := _inode(folder / _OLDER_FILE)) != rotation:
+            yield from _lines_from(folder / _OLDER_FILE, offset)[0]
+            rotation, offset = latest, 0
+        lines, offset = _lines_from(folder / _FILE, offset)
+        yield from lines
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except FileNotFoundError:
+        return None
+
+
+def _lines_from(path: Path, offset: int) -> tuple[list[str], int]:
+    """The whole lines after `offset`, and where they end."""
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            whole, newline, _ = file.read().rpartition(b"\n")
+    except FileNotFoundError:
+        return [], offset
+    return (whole.decode(errors="replace").split("\n") if newline else []), offset + len(whole + newline)

@@ -1,0 +1,65 @@
+"""What is on disk about one named server. It outlives the supervisor, so `restart` knows what ran."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from llmhelper.errors import LlmhelperError
+from llmhelper.files import read_json, write_json
+from llmhelper.server.process import ProcessId
+from llmhelper.status import Status
+
+_VERSION = 1
+_FILE = "state.json"
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the operator asked for."""
+
+    profile: str
+    """A profile's name, or its absolute path."""
+    host: str | None = None
+    port: int | None = None
+
+
+@dataclass(frozen=True)
+class Control:
+    port: int
+    token: str
+
+
+@dataclass(frozen=True)
+class Record:
+    request: Request
+    host: str
+    port: int
+    status: Status
+    supervisor: ProcessId | None = None
+    server: ProcessId | None = None
+    control: Control | None = None
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / _FILE, {"version": _VERSION} | asdict(self))
+
+
+def load_record(folder: Path) -> Record | None:
+    path = folder / _FILE
+    if not path.exists():
+        return None
+    document = read_json(path) or {}
+    if document.get("version", _VERSION) != _VERSION:
+        raise LlmhelperError(f"{path} was written by a newer llmhelper.", "Upgrade llmhelper.")
+    try:
+        return Record(
+            request=Request(**document["request"]),
+            host=document["host"],
+            port=document["port"],
+            status=Status.from_json(document["status"]),
+            supervisor=document["supervisor"] and ProcessId(**document["supervisor"]),
+            server=document["server"] and ProcessId(**document["server"]),
+            control=document["control"] and Control(**document["control"]),
+        )
+    except (KeyError, TypeError):
+        raise LlmhelperError(
+            f"{path} is damaged.", "End any llama-server that llmhelper started under this name, then delete the file."
+        ) from None

@@ -1,0 +1,39 @@
+"""Bring a supervisor into being."""
+
+import os
+import pickle
+import subprocess
+import sys
+from dataclasses import replace
+
+from llmhelper.errors import LlmhelperError
+from llmhelper.files import private_folder
+from llmhelper.server.process import ProcessId, detached
+from llmhelper.supervisor.launch import Launch
+
+
+def registered(launch: Launch, supervisor_pid: int) -> Launch:
+    """From here on, other commands see this server as starting."""
+    record = replace(launch.record, supervisor=ProcessId.of(supervisor_pid))
+    record.save(launch.folder)
+    return replace(launch, record=record)
+
+
+def spawn_supervisor(launch: Launch) -> None:
+    """The child starts nothing until it has the launch, which is sent only once the child is on record."""
+    crash_log = private_folder(launch.folder) / "supervisor.log"
+    with open(crash_log, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "llmhelper.supervisor"],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            cwd=launch.folder,
+            **detached(),
+        )
+    assert child.stdin is not None
+    try:
+        with child.stdin:
+            pickle.dump(registered(launch, child.pid), child.stdin)
+    except BrokenPipeError:
+        raise LlmhelperError("The supervisor could not start.", f"See {crash_log}.") from None

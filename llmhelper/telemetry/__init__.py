@@ -1,0 +1,1 @@
+"""What the server's cache did for its clients."""
