@@ -1,0 +1,78 @@
+"""Tests run a real llama-server: the one named by LLMHELPER_TEST_SERVER, or else conda-forge's."""
+
+import functools
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from platformdirs import user_cache_path
+
+from llmhelper.builds import conda_forge
+from llmhelper.digests import checksum
+from llmhelper.files import replacing
+from llmhelper.home import Home
+from llmhelper.models import hub, smollm2
+from llmhelper.models.locate import DEMO_MODEL
+from llmhelper.profile.catalog import shipped_folder
+from llmhelper.profile.loader import load_profile
+from llmhelper.progress import silent
+from tests.support import models
+from tests.support.workspace import Workspace
+
+settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def downloads():
+    """Kept between runs."""
+    return Home.at(user_cache_path("llmhelper-tests"))
+
+
+@pytest.fixture(scope="session")
+def binary(downloads):
+    if named := os.environ.get("LLMHELPER_TEST_SERVER"):
+        return Path(named).absolute()
+    return conda_forge.provide(downloads, load_profile(shipped_folder() / "demo.yaml"), silent).binary
+
+
+@pytest.fixture(scope="session")
+def is_recent_build(binary):
+    """b10012 and later, on which llmhelper promises more than on b9222."""
+    return "--checkpoint-min-step" in subprocess.run([binary, "--help"], capture_output=True, text=True).stdout
+
+
+@pytest.fixture(scope="session")
+def tokenizer(downloads):
+    return json.loads(hub.download(downloads, DEMO_MODEL.repo, "tokenizer.json", silent).read_bytes())
+
+
+@pytest.fixture(scope="session")
+def model(downloads, tokenizer):
+    recipe = "".join(checksum(Path(module.__file__))[:6] for module in (models, smollm2))
+
+    @functools.cache
+    def model(kind, seed=0):
+        path = downloads.models / f"{kind}-{seed}-{recipe}.gguf"
+        if not path.exists():
+            with replacing(path) as scratch:
+                models.write_model(scratch, kind, tokenizer, seed)
+        return path
+
+    return model
+
+
+@pytest.fixture
+def offline_workspace(tmp_path):
+    """For tests that start no server."""
+    return Workspace(tmp_path)
+
+
+@pytest.fixture
+def workspace(offline_workspace, binary):
+    offline_workspace.defaults |= {"binary": binary, "context": 4096, "slots": 4}
+    yield offline_workspace
+    offline_workspace.stop_all()

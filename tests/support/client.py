@@ -1,0 +1,93 @@
+"""A client of llama-server that shares no code with llmhelper, so that it can check llmhelper's claims."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import httpx
+
+from tests.support.workload import ROUTES, in_dialect
+
+
+class Cost(NamedTuple):
+    reused: int
+    prompt: int
+
+
+class Client:
+    def __init__(self, url, key=None):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        limits = httpx.Limits(max_keepalive_connections=0)
+        self.http = httpx.Client(base_url=url, headers=headers, timeout=300, limits=limits, trust_env=False)
+
+    def get(self, path):
+        return self.http.get(path).raise_for_status()
+
+    def post(self, path, body):
+        return self.http.post(path, json=body).raise_for_status().json()
+
+    def tokens(self, body):
+        text = self.post("/apply-template", body)["prompt"]
+        return self.post("/tokenize", {"content": text, "add_special": True, "parse_special": True})["tokens"]
+
+    def shared(self, one, other):
+        return len(os.path.commonprefix([self.tokens(one), self.tokens(other)]))
+
+    def ask(self, body, dialect="chat"):
+        usage = self.post(ROUTES[dialect], in_dialect(dialect, body))["usage"]
+        if dialect == "chat":
+            return Cost(usage["prompt_tokens_details"]["cached_tokens"], usage["prompt_tokens"])
+        if dialect == "messages":
+            return Cost(usage["cache_read_input_tokens"], usage["cache_read_input_tokens"] + usage["input_tokens"])
+        return Cost(usage["input_tokens_details"]["cached_tokens"], usage["input_tokens"])
+
+    def ask_at_once(self, bodies, dialect="chat"):
+        """Each answer is long enough that all of them hold a slot at the same time."""
+        with ThreadPoolExecutor(len(bodies)) as pool:
+            return list(pool.map(lambda body: self.ask(body | {"max_tokens": 12}, dialect), bodies))
+
+    def tokens_read(self):
+        return int(float(re.search(r"^llamacpp:prompt_tokens_total (\S+)", self.get("/metrics").text, re.M)[1]))
+
+    def log_probabilities(self, body):
+        """The likeliest first tokens of the answer, and how much of the prompt was reused for it."""
+        reply = self.post(ROUTES["chat"], body | {"logprobs": True, "top_logprobs": 50})
+        top = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+        return {each["id"]: each["logprob"] for each in top}, reply["timings"]["cache_n"]
+
+    def wait_until_healthy(self, process):
+        while process.poll() is None:
+            with contextlib.suppress(httpx.TransportError):
+                if self.http.get("/health").is_success:
+                    return
+            time.sleep(0.01)
+        raise RuntimeError(f"the server exited with status {process.returncode}")
+
+
+def distance(cold, other):
+    """The largest difference over the cold read's top five."""
+    return max(abs(cold[token] - other.get(token, float("-inf"))) for token in list(cold)[:5])
+
+
+def free_port():
+    with socket.socket() as trial:
+        trial.bind(("127.0.0.1", 0))
+        return trial.getsockname()[1]
+
+
+@contextlib.contextmanager
+def bare_server(binary, model, *flags):
+    port = free_port()
+    command = [binary, "--model", model, "--host", "127.0.0.1", "--port", str(port), *flags]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            client = Client(f"http://127.0.0.1:{port}")
+            client.wait_until_healthy(process)
+            yield client
+        finally:
+            process.kill()

@@ -1,0 +1,118 @@
+"""Small GGUF models, one for each way that llama.cpp keeps a sequence's memory.
+
+Their weights are seeded and random, so their text is noise and never ends. The server caches them
+exactly as it does a full-size model.
+"""
+
+import re
+
+import gguf
+import numpy as np
+
+from llmhelper.models.smollm2 import add_tokenizer, finish, vocabulary
+
+KINDS = ("attention", "sliding", "hybrid")
+EMBEDDING, FEED_FORWARD, LAYERS, HEADS, KV_HEADS, HEAD = 256, 768, 8, 4, 2, 64
+STATE, STATE_KEY_HEADS, STATE_VALUE_HEADS = 64, 2, 4
+WINDOW = 256
+
+_ARCHITECTURES = {"attention": "llama", "sliding": "gemma3", "hybrid": "qwen35"}
+_FFN = {
+    "ffn_gate": (FEED_FORWARD, EMBEDDING),
+    "ffn_up": (FEED_FORWARD, EMBEDDING),
+    "ffn_down": (EMBEDDING, FEED_FORWARD),
+}
+_ATTENTION = {
+    "attn_q": (HEADS * HEAD, EMBEDDING),
+    "attn_k": (KV_HEADS * HEAD, EMBEDDING),
+    "attn_v": (KV_HEADS * HEAD, EMBEDDING),
+    "attn_output": (EMBEDDING, HEADS * HEAD),
+}
+_QK_NORMS = {"attn_q_norm": HEAD, "attn_k_norm": HEAD}
+
+
+def write_model(path, kind, tokenizer, seed=0, **writer_options):
+    writer = gguf.GGUFWriter(path, _ARCHITECTURES[kind], **writer_options)
+    rng = np.random.default_rng(seed)
+
+    def add(prefix, matrices, norms):
+        for name, (rows, columns) in matrices.items():
+            writer.add_tensor(f"{prefix}{name}.weight", rng.normal(0, columns**-0.5, (rows, columns)).astype("f2"))
+        for name, size in norms.items():
+            writer.add_tensor(f"{prefix}{name}.weight", np.ones(size, "f4"))
+
+    _describe(writer, kind)
+    add_tokenizer(writer, tokenizer)
+    tokens = vocabulary(tokenizer)
+    add("", {"token_embd": (len(tokens), EMBEDDING)}, {"output_norm": EMBEDDING})
+    # Only plain words score: the server answers 500 when a reply is not valid UTF-8.
+    plain = np.array([bool(re.fullmatch("\u0120[a-z]+", token)) for token in tokens])
+    scores = rng.normal(0, EMBEDDING**-0.5, (len(tokens), EMBEDDING)) * plain[:, None]
+    writer.add_tensor("output.weight", scores.astype("f2"))
+    for layer in range(LAYERS):
+        block = f"blk.{layer}."
+        add(block, *_layer(kind, layer))
+        if kind == "hybrid" and layer % 4 != 3:
+            channels = STATE * (2 * STATE_KEY_HEADS + STATE_VALUE_HEADS)
+            writer.add_tensor(block + "ssm_conv1d.weight", rng.normal(0, 0.5, (channels, 4)).astype("f4"))
+            writer.add_tensor(block + "ssm_dt.bias", np.zeros(STATE_VALUE_HEADS, "f4"))
+            # Slow decay, so that a wrong recurrent state still shows in the output much later.
+            writer.add_tensor(block + "ssm_a", np.full(STATE_VALUE_HEADS, -0.001, "f4"))
+    finish(writer)
+
+
+def write_adapter(path, seed):
+    """A LoRA adapter for the attention model."""
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 8.0)
+    rng = np.random.default_rng(seed)
+    for layer in range(LAYERS):
+        writer.add_tensor(f"blk.{layer}.attn_v.weight.lora_a", rng.normal(0, 0.2, (8, EMBEDDING)).astype("f4"))
+        writer.add_tensor(f"blk.{layer}.attn_v.weight.lora_b", rng.normal(0, 0.2, (KV_HEADS * HEAD, 8)).astype("f4"))
+    finish(writer)
+
+
+def _describe(writer, kind):
+    writer.add_block_count(LAYERS)
+    writer.add_context_length(32768)
+    writer.add_embedding_length(EMBEDDING)
+    writer.add_feed_forward_length(FEED_FORWARD)
+    writer.add_head_count(HEADS)
+    writer.add_head_count_kv(KV_HEADS)
+    writer.add_key_length(HEAD)
+    writer.add_value_length(HEAD)
+    writer.add_rope_dimension_count(HEAD)
+    writer.add_rope_freq_base(100000.0)
+    writer.add_layer_norm_rms_eps(1e-5)
+    if kind == "sliding":
+        writer.add_sliding_window(WINDOW)
+    if kind == "hybrid":
+        writer.add_rope_dimension_sections([11, 11, 10, 0])
+        writer.add_ssm_conv_kernel(4)
+        writer.add_ssm_inner_size(STATE * STATE_VALUE_HEADS)
+        writer.add_ssm_state_size(STATE)
+        writer.add_ssm_time_step_rank(STATE_VALUE_HEADS)
+        writer.add_ssm_group_count(STATE_KEY_HEADS)
+        writer.add_uint32("qwen35.full_attention_interval", 4)
+
+
+def _layer(kind, layer):
+    """The matrices and norms of one layer."""
+    if kind == "attention":
+        return _ATTENTION | _FFN, {"attn_norm": EMBEDDING, "ffn_norm": EMBEDDING}
+    norms = {"attn_norm": EMBEDDING, "post_attention_norm": EMBEDDING}
+    if kind == "sliding":
+        return _ATTENTION | _FFN, norms | {"ffn_norm": EMBEDDING, "post_ffw_norm": EMBEDDING} | _QK_NORMS
+    if layer % 4 == 3:
+        return _ATTENTION | {"attn_q": (2 * HEADS * HEAD, EMBEDDING)} | _FFN, norms | _QK_NORMS
+    inner = STATE * STATE_VALUE_HEADS
+    recurrent = {
+        "attn_qkv": (inner + 2 * STATE * STATE_KEY_HEADS, EMBEDDING),
+        "attn_gate": (inner, EMBEDDING),
+        "ssm_out": (EMBEDDING, inner),
+        "ssm_alpha": (STATE_VALUE_HEADS, EMBEDDING),
+        "ssm_beta": (STATE_VALUE_HEADS, EMBEDDING),
+    }
+    return recurrent | _FFN, norms | {"ssm_norm": STATE}

@@ -1,0 +1,67 @@
+"""A folder with its own llmhelper home, in which tests run the real command."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+from tests.support.client import Client, free_port
+
+COMMAND = [sys.executable, "-m", "llmhelper"]
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return value
+
+
+class Workspace:
+    def __init__(self, folder):
+        self.folder, self.home, self.port = folder, folder / "home", free_port()
+        self.defaults = {"port": self.port}
+        self.environment = os.environ | {"LLMHELPER_HOME": str(self.home)}
+        self.environment.pop("PYTHONDONTWRITEBYTECODE", None)
+
+    def write(self, name, document):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(document, indent=1, default=str))
+        return path
+
+    def profile(self, model, bodies=(), name="team", **settings):
+        warmup = [self.write(f"{name}-{n}.json", body).name for n, body in enumerate(bodies)]
+        return self.write(f"{name}.yaml", self.defaults | {"model": model, "warmup": warmup} | settings)
+
+    def spawn(self, *arguments):
+        return subprocess.Popen(
+            [*COMMAND, *map(str, arguments)],
+            env=self.environment,
+            cwd=self.folder,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def run(self, *arguments, expect=0):
+        with self.spawn(*arguments) as process:
+            stdout, stderr = process.communicate()
+        assert "Traceback" not in stderr, stderr
+        assert process.returncode == expect, stdout + stderr
+        return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+    def json(self, *arguments, expect=0):
+        return json.loads(self.run(*arguments, "--json", expect=expect).stdout)
+
+    def client(self, key=None):
+        return Client(f"http://127.0.0.1:{self.port}", key)
+
+    def snapshots(self):
+        return sorted(self.home.glob("snapshots/v1/*"))
+
+    def stop_all(self):
+        for record in self.home.glob("servers/*/state.json"):
+            self.run("stop", "--name", record.parent.name)
