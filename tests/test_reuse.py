@@ -15,7 +15,7 @@ def new_chat(person, **options):
     return chat(person, next(_questions), **options)
 
 
-def check_team(client, dialect, is_recent_build, scale=0.1):
+def check_team(client, dialect, is_recent_build, scale=0.1, crowds=("cadb", "abab", "efgh")):
     """a and b are warmed; everyone else is a newcomer."""
     shared = client.shared(chat("a", scale=scale), chat("b", scale=scale))
 
@@ -28,7 +28,7 @@ def check_team(client, dialect, is_recent_build, scale=0.1):
             assert cost.reused >= 0.99 * shared, person
 
     # On b9222 four at once is not promised, and "each" means one at a time.
-    for people in ["cadb", "abab", "efgh"] if is_recent_build else []:
+    for people in crowds if is_recent_build else ():
         costs = client.ask_at_once([new_chat(person, scale=scale) for person in people], dialect)
         for person, cost in zip(people, costs, strict=True):
             check(person, cost)
@@ -58,6 +58,25 @@ def test_a_team_is_warm_after_a_start_and_a_restart(workspace, model, is_recent_
         past_shallowest_cut = sum(cut - shared for cut in own) if kind == "hybrid" else 0
         assert client.tokens_read() <= 2 * 32 + past_shallowest_cut
     check_team(client, dialect, is_recent_build)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_team_warmed_on_a_server_that_already_has_clients(workspace, model, is_recent_build, kind):
+    workspace.run("start", workspace.profile(model(kind)))
+    client = workspace.client()
+    client.ask_at_once([small_chat(client=f"editor{n}") for n in range(4)])
+
+    report = workspace.json("warmup", "run", *(workspace.write(f"{p}.json", chat(p)) for p in "ab"))
+
+    assert [prefix["method"] for prefix in report["prefixes"]] == {
+        "attention": ["read", "read"],
+        "sliding": ["replayed", "replayed"],
+        "hybrid": ["read", "restored"],
+    }[kind]
+    # No slot was free for a spare copy, which a person's second chat at the same moment would need.
+    check_team(client, "chat", is_recent_build, crowds=("cadb", "efgh"))
+    assert workspace.json("warmup", "run", "a.json", "b.json")["warm"]
+    check_team(client, "chat", is_recent_build, crowds=("cadb",))
 
 
 def test_a_full_size_prefix_on_a_hybrid(workspace, model, is_recent_build):

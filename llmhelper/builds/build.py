@@ -28,6 +28,11 @@ class Build:
         """With split KV, each new request copies the idle slots to the host cache. b9222 does not."""
         return self.has("--cache-idle-slots") and "requires unified KV" not in self.flags["--cache-idle-slots"]
 
+    @property
+    def pins_bypass_host_cache(self) -> bool:
+        """True of b9222, and assumed of no build after the checkpoint flag changed its name."""
+        return self.has("--checkpoint-every-n-tokens")
+
     def flags_set_by(self, variable: str) -> list[str]:
         """The flags that an environment variable stands for."""
         return [flag for flag, text in self.flags.items() if f"(env: {variable})" in text]

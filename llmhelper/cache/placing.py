@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from itertools import cycle
 
 from llmhelper.cache.cuts import Prefix, Tokens
-from llmhelper.cache.slot import Slot, SlotTakenError, stray_token
+from llmhelper.cache.slot import Slot, Slots, SlotTakenError, stray_token
 from llmhelper.cache.snapshots import Snapshots
 from llmhelper.plan.plan import Plan
 from llmhelper.progress import Progress
-from llmhelper.server.api import ServerApi
 from llmhelper.status import Method
 from llmhelper.units import MIB
 
@@ -26,8 +25,8 @@ class Placement:
 
 
 class Placer:
-    def __init__(self, api: ServerApi, plan: Plan, snapshots: Snapshots | None, progress: Progress) -> None:
-        self._api, self._plan, self._snapshots, self._progress = api, plan, snapshots, progress
+    def __init__(self, slots: Slots, plan: Plan, snapshots: Snapshots | None, progress: Progress) -> None:
+        self._slots, self._plan, self._snapshots, self._progress = slots, plan, snapshots, progress
         kind = plan.footprint.shape.kind
         self._cuts_back_freely = kind == "attention"
         # On resuming from a sliding window's checkpoint, the server reads its last token again.
@@ -36,7 +35,7 @@ class Placer:
     def place(self, prefix: Prefix, *, from_scratch: bool = False) -> Placement:
         """Raises SlotTakenError if clients keep every slot busy."""
         for _ in range(_ATTEMPTS):
-            slot = Slot.claim(self._api)
+            slot = self._slots.claim()
             with contextlib.suppress(SlotTakenError):
                 method = self._fill(slot, prefix, from_scratch)
                 return Placement(method, slot.tokens_read)
@@ -50,11 +49,10 @@ class Placer:
         """
         if not self._plan.split_kv:  # idle slots are cleared
             return
-        unused = [state.id for state in self._api.slots() if not state.used]
         cache_holds_all = self._plan.copies_idle_slots and self._cache_holds(prefixes)
-        for number, prefix in zip(unused, cycle(prefixes)):
+        for slot, prefix in zip(self._slots.never_used(), cycle(prefixes)):
             with contextlib.suppress(SlotTakenError):
-                self._copy(Slot(self._api, number), prefix, cache_holds_all)
+                self._copy(slot, prefix, cache_holds_all)
 
     def _fill(self, slot: Slot, prefix: Prefix, from_scratch: bool) -> Method:
         if from_scratch:
@@ -96,17 +94,17 @@ class Placer:
             self._read(slot, prefix, prefix.through(cut + self._overshoot))
 
     def _copy(self, slot: Slot, prefix: Prefix, cache_holds_all: bool) -> None:
-        snapshot_is_whole = self._snapshots is not None and (self._cuts_back_freely or len(prefix.cuts) == 1)
-        if cache_holds_all and not snapshot_is_whole:
+        snapshots = self._snapshots
+        if snapshots and self._cuts_back_freely:
+            slot.restore(snapshots, prefix.tokens)
+        elif not self._slots.may_pin():  # only a pinned read lands on this very slot
+            return
+        elif cache_holds_all and not (snapshots and len(prefix.cuts) == 1):
             # The first request copies the idle slots to the host cache. The second, finding nothing of
             # use in its slot, loads the copy with its checkpoints.
-            slot.read(stray_token())
+            slot.park()
             slot.read(prefix.through(len(prefix.tokens) + self._overshoot) + stray_token())
-        elif self._snapshots is None:
-            return
-        elif self._cuts_back_freely:
-            slot.restore(self._snapshots, prefix.tokens)
-        elif slot.restore(self._snapshots, prefix.tokens[: prefix.cuts[0]]):
+        elif snapshots and slot.restore(snapshots, prefix.tokens[: prefix.cuts[0]]):
             self._plant(slot, prefix, prefix.cuts[:1])
 
     def _cache_holds(self, prefixes: Sequence[Prefix]) -> bool:

@@ -1,17 +1,17 @@
-"""One slot, borrowed from a server that clients may be using."""
+"""Slots, borrowed from a server that clients may be using."""
 
 import contextlib
 import itertools
 from collections.abc import Callable
-from typing import Self
 
 from llmhelper.cache.cuts import Tokens
 from llmhelper.cache.snapshots import Snapshots
+from llmhelper.plan.plan import SLOT_SIMILARITY, Plan
 from llmhelper.server.api import RefusedError, ServerApi
 
 # Ordinary tokens in any vocabulary, and the start of no prompt. No two in a row are the same,
 # because b9222 aborts on a hybrid when a prompt equals what its slot holds.
-_stray_tokens = itertools.cycle(range(300, 900))
+_stray_tokens = itertools.cycle(range(300, 4000))
 
 
 class SlotTakenError(Exception):
@@ -22,34 +22,76 @@ def stray_token() -> Tokens:
     return (next(_stray_tokens),)
 
 
-class Slot:
-    def __init__(self, api: ServerApi, number: int, tokens_read: int = 0) -> None:
-        self._api, self.number, self.tokens_read = api, number, tokens_read
+class Slots:
+    def __init__(self, api: ServerApi, plan: Plan, client_requests: Callable[[], int]) -> None:
+        self.api, self._plan, self._client_requests = api, plan, client_requests
+        self._has_clients = False
 
-    @classmethod
-    def claim(cls, api: ServerApi) -> Self:
+    def claim(self) -> "Slot":
         """Take the slot unused the longest, by sending a prompt that resembles nothing.
 
         The server moves the slot's conversation to the host cache, and drops its checkpoints.
         """
-        number, usage = api.prefill(stray_token())
-        return cls(api, number, usage.read)
+        number, usage = self.api.prefill(stray_token())
+        return Slot(self, number, usage.read)
+
+    def never_used(self) -> list["Slot"]:
+        return [Slot(self, state.id) for state in self.api.slots() if not state.used]
+
+    def may_pin(self) -> bool:
+        """Whether a real prompt may name its slot.
+
+        If a client has just taken that slot, b10012 loads a cache entry over the client's running
+        answer. Looking first only narrows the window, so the first sign of a client ends all pinning.
+        """
+        if self._plan.pins_safely:
+            return True
+        if not self._has_clients:
+            self._has_clients = any(state.busy for state in self.api.slots()) or self._client_requests() > 0
+        return not self._has_clients
+
+
+class Slot:
+    """Follows a prefix as it grows: an unpinned read may move it to another of the server's slots."""
+
+    def __init__(self, slots: Slots, number: int, tokens_read: int = 0) -> None:
+        self._slots, self._api = slots, slots.api
+        self.number, self.tokens_read = number, tokens_read
+        self._held, self._erased = 0, False
 
     def read(self, tokens: Tokens, on_progress: Callable[[float], None] | None = None) -> None:
-        # b10012 may load a cache entry into a slot that a request is pinned to, even in the middle
-        # of another's answer.
+        if self._slots.may_pin():
+            self._require_ours()
+            self._prefill(tokens, self.number, on_progress)
+            return
+        # Too unlike this slot to be routed to it, the prompt must find what it held in the host cache.
+        if 0 < self._held <= SLOT_SIMILARITY * len(tokens) and self._is_ours():
+            self.park()
+        left = self.number
+        self._prefill(tokens, None, on_progress)
+        if self.number != left and self._is_ours(left):
+            # The server would prefer the bare prefix left there to a longer one in the host cache.
+            self._erase(left)
+
+    def park(self) -> None:
+        """Recent builds move what the slot holds to the host cache, and all drop its checkpoints.
+
+        A stray token matches no cache entry, so it is always safe to pin.
+        """
         self._require_ours()
-        self.tokens_read += self._api.prefill(tokens, self.number, on_progress)[1].read
+        self._prefill(stray_token(), self.number)
+        self._held = 0
 
     def erase(self) -> None:
-        """An empty slot also keeps the host cache out of the next read."""
+        """The next read starts from nothing, whatever the host cache holds."""
         self._require_ours()
-        self._erase()
+        self._erase(self.number)
+        self._held, self._erased = 0, True
 
     def drop_checkpoints(self) -> None:
         """Before b10011, neither an erase nor a restore does; only a prompt read from its start."""
         self.erase()
-        self.read(stray_token())
+        self.park()
 
     def restore(self, snapshots: Snapshots, tokens: Tokens) -> bool:
         self._require_ours()
@@ -57,16 +99,22 @@ class Slot:
             return False
         if not self._is_ours():
             # Before b10011 the client's checkpoints would now pass for this prefix's, and change answers.
-            self._erase()
+            self._erase(self.number)
             raise SlotTakenError
+        self._held = len(tokens)
         return True
 
-    def _erase(self) -> None:
-        with contextlib.suppress(RefusedError):  # with a projector, every slot action is refused
-            self._api.erase_slot(self.number)
+    def _prefill(self, tokens: Tokens, slot: int | None, on_progress: Callable[[float], None] | None = None) -> None:
+        self.number, usage = self._api.prefill(tokens, slot, on_progress, reuse=not self._erased)
+        self.tokens_read += usage.read
+        self._held, self._erased = len(tokens), False
 
-    def _is_ours(self) -> bool:
-        state = self._api.slots()[self.number]
+    def _erase(self, number: int) -> None:
+        with contextlib.suppress(RefusedError):  # with a projector, every slot action is refused
+            self._api.erase_slot(number)
+
+    def _is_ours(self, number: int | None = None) -> bool:
+        state = self._api.slots()[self.number if number is None else number]
         return not state.busy and (state.last_used_by_us or not state.used)
 
     def _require_ours(self) -> None:

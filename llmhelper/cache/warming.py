@@ -1,7 +1,7 @@
 """Warm a server's prefixes, and report only what the server then shows to be true."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -11,7 +11,7 @@ from llmhelper.cache.cuts import Prefix, Rendered, find_prefixes, render
 from llmhelper.cache.placing import Placer
 from llmhelper.cache.proof import is_hit, prove
 from llmhelper.cache.setup import CacheSetup
-from llmhelper.cache.slot import SlotTakenError
+from llmhelper.cache.slot import Slots, SlotTakenError
 from llmhelper.cache.snapshots import Snapshots
 from llmhelper.digests import digest_of
 from llmhelper.plan.plan import CHECKPOINT_MIN_STEP
@@ -45,23 +45,28 @@ class _Attempt:
 
 
 class Warmer:
-    def __init__(self, api: ServerApi, setup: CacheSetup) -> None:
+    def __init__(self, api: ServerApi, setup: CacheSetup, client_requests: Callable[[], int]) -> None:
+        """`client_requests` tells how many requests the server has answered for others."""
         self._api, self._setup, self._plan = api, setup, setup.plan
         self._needs_checkpoints = setup.plan.footprint.shape.kind != "attention"
+        self._slots, self._client_requests = Slots(api, setup.plan, client_requests), client_requests
         self._proven: list[tuple[object, ...]] = []
+        self._proven_at_requests = 0
 
-    def warm(self, bodies: Sequence[Body], progress: Progress, *, undisturbed: bool = False) -> Warming:
-        """`undisturbed` says that no client has used the server since the last call."""
+    def warm(self, bodies: Sequence[Body], progress: Progress) -> Warming:
         if not bodies:
             return Warming([], [])
         progress("Finding the prefixes")
+        # After a client, a proof alone could miss and read everything, where a restore is cheap.
+        if (requests := self._client_requests()) != self._proven_at_requests:
+            self._proven, self._proven_at_requests = [], requests
         rendered, unusable = self._render(bodies)
         prefixes, warnings = self._worth_warming(find_prefixes(rendered, self._gap()))
         attempts = [_Attempt(prefix, refusal=self._too_long(prefix)) for prefix in prefixes]
         snapshots = self._snapshots(warnings)
-        placer = Placer(self._api, self._plan, snapshots, progress)
+        placer = Placer(self._slots, self._plan, snapshots, progress)
         for attempt in _live(attempts):
-            if undisturbed and _fingerprint(attempt.prefix) in self._proven:
+            if _fingerprint(attempt.prefix) in self._proven:
                 attempt.method = "kept"
             else:
                 self._place(placer, attempt, progress, from_scratch=False)

@@ -18,7 +18,7 @@ _DEFAULT_UBATCH = 512
 # person's own checkpoint would fall to the shared one.
 CHECKPOINT_MIN_STEP = 16
 # At the default of 0.1, a newcomer overwrites the most similar slot and the host cache is never asked.
-_SLOT_SIMILARITY = "0.95"
+SLOT_SIMILARITY = 0.95
 _CONTEXT_EXTENDERS = ("--rope-scaling", "--rope-scale", "--rope-freq-scale", "--override-kv")
 
 
@@ -40,6 +40,8 @@ class Plan:
     """Cuts closer than this cannot both keep a checkpoint."""
     split_kv: bool
     copies_idle_slots: bool
+    pins_safely: bool
+    """A request that names a busy slot just waits for it."""
     warnings: tuple[str, ...]
 
     @property
@@ -86,6 +88,7 @@ def make_plan(profile: Profile, host: Host, build: Build, model: Model, slot_fol
         checkpoint_gap=_checkpoint_gap(profile, build),
         split_kv=split_kv,
         copies_idle_slots=copies_idle_slots,
+        pins_safely=build.pins_bypass_host_cache or not layout.memory.cache_ram_mib,
         warnings=(*layout.warnings, *_warnings(profile, host, build)),
     )
 
@@ -119,7 +122,7 @@ def _cache_flags(profile: Profile, build: Build, layout: Layout, split_kv: bool,
     # Elsewhere, a newcomer sent past the similar slots would find nothing in the host cache.
     cache_is_complete = copies_idle_slots or layout.slots == 1
     if cache_is_complete and not has_flag(profile.args, "-sps", "--slot-prompt-similarity"):
-        flags.append(Flag(("--slot-prompt-similarity", _SLOT_SIMILARITY), "a newcomer overwrites nobody's prefix"))
+        flags.append(Flag(("--slot-prompt-similarity", str(SLOT_SIMILARITY)), "a newcomer overwrites nobody's prefix"))
     if build.has("--checkpoint-min-step"):
         flags.append(Flag(("--checkpoint-min-step", str(_min_step(profile))), "the checkpoint on each cut survives"))
     if layout.checkpoints != DEFAULT_CHECKPOINTS:

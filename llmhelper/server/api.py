@@ -74,7 +74,12 @@ class ServerApi:
         return self._account(self.post(route, body))
 
     def prefill(
-        self, tokens: Sequence[int], slot: int | None = None, on_progress: Callable[[float], None] | None = None
+        self,
+        tokens: Sequence[int],
+        slot: int | None = None,
+        on_progress: Callable[[float], None] | None = None,
+        *,
+        reuse: bool = True,
     ) -> tuple[int, Usage]:
         """Leave a slot holding exactly these tokens. Returns the slot, which the server picks if none is given."""
         body = {
@@ -83,7 +88,7 @@ class ServerApi:
             "id_slot": -1 if slot is None else slot,
             "seed": _OWN_SEED,
             "temperature": 0,
-            "cache_prompt": True,
+            "cache_prompt": reuse,
             "n_cache_reuse": 0,  # shifted KV only approximates the real thing
             "stream": True,
             "return_progress": True,

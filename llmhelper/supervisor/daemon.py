@@ -36,9 +36,8 @@ class Supervisor:
         self._launch, self._record, self._watcher = launch, launch.record, progress
         self._journal, self._ledger = Journal(launch.folder), Ledger()
         self._api = ServerApi(launch.url, launch.api_key, self._ledger.own)
-        self._warmer = Warmer(self._api, launch.cache)
+        self._warmer = Warmer(self._api, launch.cache, lambda: self._ledger.totals.requests)
         self._record_lock, self._warming_lock = threading.RLock(), threading.Lock()
-        self._requests_at_last_warming = -1
         self._last_words: deque[str] = deque(maxlen=_LAST_WORDS)
         # Why to end: None for a request to stop. A SimpleQueue is safe to use in a signal handler.
         self._ending: queue.SimpleQueue[LlmhelperError | None] = queue.SimpleQueue()
@@ -116,10 +115,8 @@ class Supervisor:
             watcher(activity, fraction)
 
         with self._warming_lock:
-            requests = self._ledger.totals.requests
-            undisturbed, self._requests_at_last_warming = requests == self._requests_at_last_warming, requests
             try:
-                warming = self._warmer.warm(bodies, progress, undisturbed=undisturbed)
+                warming = self._warmer.warm(bodies, progress)
             except LlmhelperError as error:
                 self._conclude(failed_warming(bodies, error.message))
                 raise

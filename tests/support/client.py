@@ -23,7 +23,7 @@ class Client:
     def __init__(self, url, key=None):
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         limits = httpx.Limits(max_keepalive_connections=0)
-        self.http = httpx.Client(base_url=url, headers=headers, timeout=300, limits=limits, trust_env=False)
+        self.http = httpx.Client(base_url=url, headers=headers, timeout=120, limits=limits, trust_env=False)
 
     def get(self, path):
         return self.http.get(path).raise_for_status()
@@ -36,7 +36,7 @@ class Client:
         return self.post("/tokenize", {"content": text, "add_special": True, "parse_special": True})["tokens"]
 
     def shared(self, one, other):
-        return len(os.path.commonprefix([self.tokens(one), self.tokens(other)]))
+        return len(os.path.commonprefix([self.tokens(one), self.tokens(other)]))  # noqa: RUF071
 
     def ask(self, body, dialect="chat"):
         usage = self.post(ROUTES[dialect], in_dialect(dialect, body))["usage"]
