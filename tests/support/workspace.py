@@ -8,8 +8,6 @@ import time
 
 from tests.support.client import Client, free_port
 
-COMMAND = [sys.executable, "-m", "llmhelper"]
-
 
 def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
@@ -22,6 +20,7 @@ def eventually(condition, seconds=30):
 class Workspace:
     def __init__(self, folder):
         self.folder, self.home, self.port = folder, folder / "home", free_port()
+        self.command = [sys.executable, "-m", "llmhelper"]
         self.defaults = {"port": self.port}
         self.environment = os.environ | {"LLMHELPER_HOME": str(self.home)}
         self.environment.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -38,7 +37,7 @@ class Workspace:
 
     def spawn(self, *arguments):
         return subprocess.Popen(
-            [*COMMAND, *map(str, arguments)],
+            [*self.command, *map(str, arguments)],
             env=self.environment,
             cwd=self.folder,
             stdout=subprocess.PIPE,
