@@ -134,7 +134,7 @@ def test_conversions_give_the_servers_own_tokens(load, binary, model):
 def rendered(name, *blocks, question=(9,), marked=()):
     """Each block is 100 tokens."""
     tokens = tuple(token for block in blocks for token in [block] * 100)
-    return Rendered(Body(name, name, "chat", {}), tokens + question, len(tokens), marked, runway=(0,) * 8)
+    return Rendered(Body(name, name, "chat", {}), tokens + question, len(tokens), marked)
 
 
 def cuts(*bodies):

@@ -27,7 +27,7 @@ def test_the_log_rotates_and_a_follower_loses_nothing(tmp_path, monkeypatch):
     assert list(journal.read_log(tmp_path, last=12, follow=False)) == lines[-12:]
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)), ids=str)
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
 def test_our_own_request_is_left_out_whichever_report_comes_first(order):
     ledger, same = Ledger(), Usage(100, 8)
     events = [lambda: ledger.own(same), lambda: ledger.logged(same), lambda: ledger.logged(same)]

@@ -120,7 +120,7 @@ def test_a_server_that_cannot_load_is_reported_with_its_last_words(workspace, mo
 
     failure = workspace.run("start", workspace.profile(model("attention"), args=["--lora", "adapter.gguf"]), expect=1)
 
-    assert "exited with status" in failure.stderr
+    assert "Its log ends" in failure.stderr
     assert "adapter.gguf" in failure.stderr
     assert workspace.json("status", expect=3)["state"] == "failed"
 

@@ -14,6 +14,9 @@ from llmhelper.profile.values import suggestion
 
 # A GPU build may compile its kernels the first time that it runs.
 _TIMEOUT_S = 120
+# The server parses its arguments in order, so refusing the first of these means that it took all the
+# rest. A flag that lacks its values swallows up to two; the third still keeps the server from starting.
+_END_MARKS = ("--end-of-check-1", "--end-of-check-2", "--end-of-check-3")
 _LIBRARY = re.compile(r"(lib)?(llama|ggml|mtmd).*\.(so|dylib|dll)(\.\d+)*")
 
 
@@ -43,12 +46,11 @@ def check_arguments(build: Build, profile: Profile, environment: Mapping[str, st
                 raise profile.error("env", f"{variable} stands for {flag}, which cannot be set here.", remedy)
     if not profile.args:
         return
-    # The server parses its arguments in order, and exits when it reaches --version.
-    result = _run(build.binary, [*profile.args, "--version"], environment, profile.path.resolve().parent)
-    if result.returncode == 0 and "version:" in result.stdout:
+    result = _run(build.binary, [*profile.args, *_END_MARKS], environment, profile.path.resolve().parent)
+    complaint = next(iter(re.findall(r"^error.*", result.stdout, re.MULTILINE)), result.stdout.strip()[-300:])
+    if complaint.endswith(f"invalid argument: {_END_MARKS[0]}"):
         return
-    complaint = next(iter(re.findall(r"^error.*", result.stdout, re.MULTILINE)), "the last flag lacks its value")
-    if '"--version"' in complaint or "'--version'" in complaint:
+    if any(mark in complaint for mark in _END_MARKS):
         complaint = f"{profile.args[-1]} lacks its value"
     unknown = [word for word in profile.args if is_flag(word) and word not in build.flags]
     close = suggestion(unknown[0], filter(build.has, build.flags)) if unknown else None
@@ -80,7 +82,7 @@ def _run(
         ) from None
     except subprocess.TimeoutExpired:
         raise LlmhelperError(
-            f"{binary} did not answer {arguments[-1]} in {_TIMEOUT_S} s.", "Check that it is a llama-server."
+            f"{binary} did not answer in {_TIMEOUT_S} s.", "Check that it is a llama-server."
         ) from None
 
 

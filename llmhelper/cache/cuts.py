@@ -10,11 +10,10 @@ from llmhelper.server.api import ServerApi
 Tokens = tuple[int, ...]
 
 # They differ from their first character on, and in its class, so that no token spans the difference.
-_QUESTIONS = ("Alpha beta gamma delta epsilon zeta eta theta iota", "(7)")
+_QUESTIONS = ("Alpha", "(7)")
 _CONTINUATIONS = ("A", "\n", " a")
 # Two questions often open with the same words; that is no place worth a cut.
 _CHANCE_OVERLAP = 32
-_RUNWAY = 8
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,6 @@ class Rendered:
     user_cut: int
     """The start of the first user message's text."""
     marked_cuts: tuple[int, ...]
-    runway: Tokens
 
 
 @dataclass(frozen=True)
@@ -39,10 +37,6 @@ class Prefix:
     @property
     def name(self) -> str:
         return ", ".join(source.body.name for source in self.sources)
-
-    def through(self, length: int) -> Tokens:
-        """The first `length` tokens, running a little past the end if need be."""
-        return (self.tokens + self.sources[0].runway)[:length]
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -61,7 +55,7 @@ def render(api: ServerApi, body: Body, markers: Iterable[str]) -> Rendered:
         # This template moves the tools with each turn, so only a first turn shows a new chat.
         text, tokens = variants[0], opening
     marked = tuple(cut for marker in markers if (cut := _marked_cut(api, text, tokens, marker)))
-    return Rendered(body, tokens, user_cut, marked, runway=opening[user_cut : user_cut + _RUNWAY])
+    return Rendered(body, tokens, user_cut, marked)
 
 
 def _marked_cut(api: ServerApi, text: str, tokens: Tokens, marker: str) -> int | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import cycle
 
 from llmhelper.cache.cuts import Prefix, Tokens
-from llmhelper.cache.slot import Slot, Slots, SlotTakenError, stray_token
+from llmhelper.cache.slot import Slot, Slots, SlotTakenError, stray_tokens
 from llmhelper.cache.snapshots import Snapshots
 from llmhelper.plan.plan import Plan
 from llmhelper.progress import Progress
@@ -31,6 +31,9 @@ class Placer:
         self._cuts_back_freely = kind == "attention"
         # On resuming from a sliding window's checkpoint, the server reads its last token again.
         self._overshoot = _CHECKPOINT_LEAD + (kind == "sliding")
+        # New each time, or the host cache would take a prefix for its older copy with other checkpoints.
+        self._runway = stray_tokens(self._overshoot)
+        self._filled: set[int] = set()
 
     def place(self, prefix: Prefix, *, from_scratch: bool = False) -> Placement:
         """Raises SlotTakenError if clients keep every slot busy."""
@@ -38,10 +41,11 @@ class Placer:
             slot = self._slots.claim()
             with contextlib.suppress(SlotTakenError):
                 method = self._fill(slot, prefix, from_scratch)
+                self._filled.add(slot.number)
                 return Placement(method, slot.tokens_read)
         raise SlotTakenError
 
-    def fill_unused_slots(self, prefixes: Sequence[Prefix]) -> None:
+    def fill_spare_slots(self, prefixes: Sequence[Prefix], *, replace_copies: bool) -> None:
         """A chat that lands on an empty slot reads everything, so give each a copy, if one is nearly free.
 
         The server hands out unused slots from the top, and breaks ties from the bottom: newcomers land
@@ -49,9 +53,12 @@ class Placer:
         """
         if not self._plan.split_kv:  # idle slots are cleared
             return
+        spare = [slot for slot in self._slots.spare(replace_copies) if slot.number not in self._filled]
         cache_holds_all = self._plan.copies_idle_slots and self._cache_holds(prefixes)
-        for slot, prefix in zip(self._slots.never_used(), cycle(prefixes)):
+        for slot, prefix in zip(spare, cycle(prefixes)):
             with contextlib.suppress(SlotTakenError):
+                if replace_copies:
+                    slot.drop_checkpoints()
                 self._copy(slot, prefix, cache_holds_all)
 
     def _fill(self, slot: Slot, prefix: Prefix, from_scratch: bool) -> Method:
@@ -91,7 +98,7 @@ class Placer:
 
     def _plant(self, slot: Slot, prefix: Prefix, cuts: Sequence[int]) -> None:
         for cut in cuts:
-            self._read(slot, prefix, prefix.through(cut + self._overshoot))
+            self._read(slot, prefix, (prefix.tokens + self._runway)[: cut + self._overshoot])
 
     def _copy(self, slot: Slot, prefix: Prefix, cache_holds_all: bool) -> None:
         snapshots = self._snapshots
@@ -103,7 +110,7 @@ class Placer:
             # The first request copies the idle slots to the host cache. The second, finding nothing of
             # use in its slot, loads the copy with its checkpoints.
             slot.park()
-            slot.read(prefix.through(len(prefix.tokens) + self._overshoot) + stray_token())
+            slot.read(prefix.tokens + self._runway + stray_tokens())
         elif snapshots and slot.restore(snapshots, prefix.tokens[: prefix.cuts[0]]):
             self._plant(slot, prefix, prefix.cuts[:1])
 

@@ -18,8 +18,8 @@ class SlotTakenError(Exception):
     """A client has used the slot since llmhelper last did."""
 
 
-def stray_token() -> Tokens:
-    return (next(_stray_tokens),)
+def stray_tokens(count: int = 1) -> Tokens:
+    return tuple(itertools.islice(_stray_tokens, count))
 
 
 class Slots:
@@ -32,11 +32,13 @@ class Slots:
 
         The server moves the slot's conversation to the host cache, and drops its checkpoints.
         """
-        number, usage = self.api.prefill(stray_token())
+        number, usage = self.api.prefill(stray_tokens())
         return Slot(self, number, usage.read)
 
-    def never_used(self) -> list["Slot"]:
-        return [Slot(self, state.id) for state in self.api.slots() if not state.used]
+    def spare(self, including_ours: bool) -> list["Slot"]:
+        """Those never used, and if asked, those that hold nothing of a client's."""
+        states = self.api.slots()
+        return [Slot(self, each.id) for each in states if not each.used or (including_ours and each.last_used_by_us)]
 
     def may_pin(self) -> bool:
         """Whether a real prompt may name its slot.
@@ -79,7 +81,7 @@ class Slot:
         A stray token matches no cache entry, so it is always safe to pin.
         """
         self._require_ours()
-        self._prefill(stray_token(), self.number)
+        self._prefill(stray_tokens(), self.number)
         self._held = 0
 
     def erase(self) -> None:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from llmhelper.builds.build import FIXED_CHECKPOINT_GAP
 from llmhelper.cache.bodies import Body
-from llmhelper.cache.cuts import Prefix, Rendered, find_prefixes, render
+from llmhelper.cache.cuts import Prefix, Rendered, Tokens, find_prefixes, render
 from llmhelper.cache.placing import Placer
 from llmhelper.cache.proof import is_hit, prove
 from llmhelper.cache.setup import CacheSetup
@@ -50,28 +50,19 @@ class Warmer:
         self._api, self._setup, self._plan = api, setup, setup.plan
         self._needs_checkpoints = setup.plan.footprint.shape.kind != "attention"
         self._slots, self._client_requests = Slots(api, setup.plan, client_requests), client_requests
-        self._proven: list[tuple[object, ...]] = []
+        self._proven_cuts: dict[Tokens, tuple[int, ...]] = {}
         self._proven_at_requests = 0
 
     def warm(self, bodies: Sequence[Body], progress: Progress) -> Warming:
         if not bodies:
             return Warming([], [])
         progress("Finding the prefixes")
-        # After a client, a proof alone could miss and read everything, where a restore is cheap.
-        if (requests := self._client_requests()) != self._proven_at_requests:
-            self._proven, self._proven_at_requests = [], requests
         rendered, unusable = self._render(bodies)
         prefixes, warnings = self._worth_warming(find_prefixes(rendered, self._gap()))
         attempts = [_Attempt(prefix, refusal=self._too_long(prefix)) for prefix in prefixes]
         snapshots = self._snapshots(warnings)
         placer = Placer(self._slots, self._plan, snapshots, progress)
-        for attempt in _live(attempts):
-            if _fingerprint(attempt.prefix) in self._proven:
-                attempt.method = "kept"
-            else:
-                self._place(placer, attempt, progress, from_scratch=False)
-        with contextlib.suppress(RefusedError):  # the proofs will say what the server objects to
-            placer.fill_unused_slots([each.prefix for each in _live(attempts) if not each.crowded])
+        self._place_all(placer, _live(attempts), progress)
         if missed := self._prove(_live(attempts), progress):
             for attempt in missed:
                 self._place(placer, attempt, progress, from_scratch=True)
@@ -79,7 +70,7 @@ class Warmer:
             standing = _live(attempts)
             while self._prove(standing, progress):
                 standing = [attempt for attempt in standing if attempt.hit]
-        self._proven = [_fingerprint(attempt.prefix) for attempt in attempts if attempt.hit]
+        self._proven_cuts = {each.prefix.tokens: each.prefix.cuts for each in attempts if each.hit}
         statuses = [self._report(attempt, len(attempts)) for attempt in attempts]
         return Warming(statuses + unusable, warnings + sorted(snapshots.problems if snapshots else ()))
 
@@ -128,6 +119,20 @@ class Warmer:
         # Any client may rescale an adapter while the server runs.
         identity = digest_of([setup.identity.digest, properties.get("build_info"), self._api.get("/lora-adapters")])
         return Snapshots(self._api, setup.store, setup.exchange, identity)
+
+    def _place_all(self, placer: Placer, attempts: list[_Attempt], progress: Progress) -> None:
+        # Copies made for other cuts lack a checkpoint, and a newcomer who landed on one would miss.
+        recut = any(self._proven_cuts.get(each.prefix.tokens) not in (None, each.prefix.cuts) for each in attempts)
+        # After a client, a proof alone could miss and read everything, where a restore is cheap.
+        requests = self._client_requests()
+        disturbed, self._proven_at_requests = requests != self._proven_at_requests, requests
+        for attempt in attempts:
+            if attempt.prefix.tokens in self._proven_cuts and not (recut or disturbed):
+                attempt.method = "kept"
+            else:
+                self._place(placer, attempt, progress, from_scratch=False)
+        with contextlib.suppress(RefusedError):  # the proofs will say what the server objects to
+            placer.fill_spare_slots([each.prefix for each in _live(attempts) if not each.crowded], replace_copies=recut)
 
     def _place(self, placer: Placer, attempt: _Attempt, progress: Progress, *, from_scratch: bool) -> None:
         progress(f"Warming {attempt.prefix.name}")
@@ -198,10 +203,6 @@ def _not_warm(body: Body, reason: str) -> PrefixStatus:
 
 def _live(attempts: list[_Attempt]) -> list[_Attempt]:
     return [attempt for attempt in attempts if attempt.refusal is None]
-
-
-def _fingerprint(prefix: Prefix) -> tuple[object, ...]:
-    return (prefix.tokens, prefix.cuts)
 
 
 @contextlib.contextmanager

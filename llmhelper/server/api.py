@@ -13,8 +13,9 @@ from llmhelper.server.usage import Usage
 
 Json = dict[str, Any]
 
-# Tags llmhelper's own requests, so that /slots shows whether a client has used a slot since.
-_OWN_SEED = 1_819_045_224
+# Tags llmhelper's own requests, so that /slots shows whether a client has used a slot since. Every
+# dialect passes top_k on, and one beyond any vocabulary does nothing.
+_OWN_TAG = {"top_k": 7_777_777}
 
 
 class RefusedError(LlmhelperError):
@@ -71,7 +72,7 @@ class ServerApi:
 
     def ask(self, route: str, body: Json) -> Usage:
         """Send a request as a client would."""
-        return self._account(self.post(route, body))
+        return self._account(self.post(route, body | _OWN_TAG))
 
     def prefill(
         self,
@@ -86,13 +87,13 @@ class ServerApi:
             "prompt": list(tokens),
             "n_predict": 0,
             "id_slot": -1 if slot is None else slot,
-            "seed": _OWN_SEED,
             "temperature": 0,
+            "logit_bias": [["a", 100]],  # one token is sampled regardless, and half a character is an error
             "cache_prompt": reuse,
             "n_cache_reuse": 0,  # shifted KV only approximates the real thing
             "stream": True,
             "return_progress": True,
-        }
+        } | _OWN_TAG
         with self._request("POST", "/completion", body) as response:
             for event in _events(response):
                 if "error" in event:
@@ -109,7 +110,7 @@ class ServerApi:
                 id=slot["id"],
                 busy=slot["is_processing"],
                 used="id_task" in slot,
-                last_used_by_us=slot.get("params", {}).get("seed") == _OWN_SEED,
+                last_used_by_us=_OWN_TAG.items() <= slot.get("params", {}).items(),
             )
             for slot in self.get("/slots")
         ]
