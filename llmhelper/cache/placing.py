@@ -31,6 +31,8 @@ class Placer:
         self._cuts_back_freely = kind == "attention"
         # On resuming from a sliding window's checkpoint, the server reads its last token again.
         self._overshoot = _CHECKPOINT_LEAD + (kind == "sliding")
+        # A later chat can thereby erase that checkpoint, so a second one stands just before it.
+        self._needs_backstop = kind == "sliding" and plan.checkpoint_gap < self._overshoot
         # New each time, or the host cache would take a prefix for its older copy with other checkpoints.
         self._runway = stray_tokens(self._overshoot)
         self._filled: set[int] = set()
@@ -98,6 +100,8 @@ class Placer:
 
     def _plant(self, slot: Slot, prefix: Prefix, cuts: Sequence[int]) -> None:
         for cut in cuts:
+            if self._needs_backstop:
+                self._read(slot, prefix, prefix.tokens[:cut])
             self._read(slot, prefix, (prefix.tokens + self._runway)[: cut + self._overshoot])
 
     def _copy(self, slot: Slot, prefix: Prefix, cache_holds_all: bool) -> None:

@@ -14,7 +14,6 @@ from llmhelper.cache.setup import CacheSetup
 from llmhelper.cache.slot import Slots, SlotTakenError
 from llmhelper.cache.snapshots import Snapshots
 from llmhelper.digests import digest_of
-from llmhelper.plan.plan import CHECKPOINT_MIN_STEP
 from llmhelper.progress import Progress
 from llmhelper.server.api import RefusedError, ServerApi
 from llmhelper.server.usage import Usage
@@ -22,6 +21,8 @@ from llmhelper.status import Method, PrefixStatus
 
 # A proof, and the tokens that plant the last checkpoint, must fit after the prefix.
 _ROOM_TO_ASK = 32
+# Of two cuts this close, the deeper saves too little to be worth a snapshot or a checkpoint.
+_LEAST_GAP = 16
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Warmer:
     def _gap(self) -> int:
         """A wider gap than the builds' own is the operator's choice, and shows as a miss."""
         gap = self._plan.checkpoint_gap if self._needs_checkpoints else 0
-        return min(max(gap, CHECKPOINT_MIN_STEP), FIXED_CHECKPOINT_GAP)
+        return min(max(gap, _LEAST_GAP), FIXED_CHECKPOINT_GAP)
 
     def _worth_warming(self, prefixes: list[Prefix]) -> tuple[list[Prefix], list[str]]:
         least = self._gap() if self._needs_checkpoints else 0

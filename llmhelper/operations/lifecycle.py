@@ -51,7 +51,7 @@ def start(server: ManagedServer, profile: str | None, port: int | None, progress
         if (status := server.status()).running:
             _refuse_another(server, status, request, any_profile=profile is None)
         else:
-            spawn_supervisor(_clear_the_way(server, request, progress))
+            spawn_supervisor(server.folder, lambda: _clear_the_way(server, request, progress))
     return server.wait_until_ready(progress)
 
 
@@ -85,7 +85,7 @@ def restart(server: ManagedServer, port: int | None, progress: Progress) -> Stat
         if record is None:
             raise LlmhelperError("No server has been started under this name.", "Run `llmhelper start PROFILE`.")
         request = Request(record.request.profile, record.request.host, port or record.request.port)
-        spawn_supervisor(_clear_the_way(server, request, progress))
+        spawn_supervisor(server.folder, lambda: _clear_the_way(server, request, progress))
     return server.wait_until_ready(progress)
 
 
@@ -96,7 +96,7 @@ def switch(server: ManagedServer, profile: str, port: int | None, progress: Prog
         record = server.record()
         if record and record.status.state != "stopped":
             request = Request(request.profile, record.host, port or record.port)
-        spawn_supervisor(_clear_the_way(server, request, progress))
+        spawn_supervisor(server.folder, lambda: _clear_the_way(server, request, progress))
     return server.wait_until_ready(progress)
 
 

@@ -16,7 +16,7 @@ _DEFAULT_CONTEXT = 32768
 _DEFAULT_UBATCH = 512
 # The server evicts a checkpoint within this many tokens of an earlier one. At its default of 8,192, a
 # person's own checkpoint would fall to the shared one.
-CHECKPOINT_MIN_STEP = 16
+CHECKPOINT_MIN_STEP = 4
 # At the default of 0.1, a newcomer overwrites the most similar slot and the host cache is never asked.
 SLOT_SIMILARITY = 0.95
 _CONTEXT_EXTENDERS = ("--rope-scaling", "--rope-scale", "--rope-freq-scale", "--override-kv")

@@ -4,7 +4,9 @@ import os
 import pickle
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from llmhelper.errors import LlmhelperError
 from llmhelper.files import private_folder
@@ -19,19 +21,25 @@ def registered(launch: Launch, supervisor_pid: int) -> Launch:
     return replace(launch, record=record)
 
 
-def spawn_supervisor(launch: Launch) -> None:
-    """The child starts nothing until it has the launch, which is sent only once the child is on record."""
-    crash_log = private_folder(launch.folder) / "supervisor.log"
-    with open(crash_log, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:
+def spawn_supervisor(folder: Path, make_launch: Callable[[], Launch]) -> None:
+    """The child loads its code while the launch is made, and starts nothing until it is on record."""
+    crash_log = private_folder(folder) / "supervisor.log"
+    with open(crash_log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", "llmhelper.supervisor"],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            cwd=launch.folder,
+            cwd=folder,
             **detached(),
         )
     assert child.stdin is not None
+    try:
+        launch = make_launch()
+    except BaseException:
+        child.kill()
+        child.communicate()
+        raise
     try:
         with child.stdin:
             pickle.dump(registered(launch, child.pid), child.stdin)
