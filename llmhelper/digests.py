@@ -3,6 +3,7 @@
 import hashlib
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from llmhelper.files import read_json, write_json
@@ -34,6 +35,15 @@ def checksum(path: Path, progress: Progress = silent) -> str:
             if size > _SLOW_TO_READ:
                 progress(f"Checksumming {path.name}", file.tell() / size)
     return digest.hexdigest()
+
+
+def remembered(memo: Path, work_out: Callable[[], str]) -> str:
+    """The memo's name must change whenever the answer could."""
+    answer = (read_json(memo) or {}).get("answer")
+    if not isinstance(answer, str):
+        answer = work_out()
+        write_json(memo, {"answer": answer})
+    return answer
 
 
 def remembered_checksum(path: Path, memos: Path, progress: Progress = silent) -> str:

@@ -38,6 +38,15 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def disk_usage(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                total += Path(parent, name).lstat().st_size
+    return total
+
+
 def write_json(path: Path, document: object) -> None:
     with replacing(path) as scratch:
         scratch.write_text(json.dumps(document, indent=1), encoding="utf-8")
@@ -47,7 +56,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
     """Read one of llmhelper's own files; None if it is missing or damaged."""
     try:
         document = json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
     return document if isinstance(document, dict) else None
 

@@ -66,8 +66,16 @@ class Home:
         """Answers that are slow to work out and safe to delete."""
         return self.cache / "memos"
 
+    @property
+    def conda_index(self) -> Path:
+        return self.memos / "conda-forge"
+
+    @property
+    def servers(self) -> Path:
+        return self.state / "servers"
+
     def server(self, name: str) -> Path:
-        return self.state / "servers" / checked_name(name, "server")
+        return self.servers / checked_name(name, "server")
 
     def exchange(self, name: str) -> Path:
         """The only folder where the server reads and writes slot files; on the store's file system."""

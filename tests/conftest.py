@@ -11,15 +11,18 @@ from hypothesis import settings
 from platformdirs import user_cache_path
 
 from llmhelper.builds import conda_forge
+from llmhelper.builds.install import Installer
+from llmhelper.builds.offer import remoteness
+from llmhelper.builds.shelf import Shelf
 from llmhelper.digests import checksum
 from llmhelper.files import replacing
+from llmhelper.hardware.machine import detect_machine
 from llmhelper.home import Home
 from llmhelper.models import hub, smollm2
 from llmhelper.models.locate import DEMO_MODEL
-from llmhelper.profile.catalog import shipped_folder
-from llmhelper.profile.loader import load_profile
 from llmhelper.progress import silent
 from tests.support import models
+from tests.support.releases import ReleaseServer
 from tests.support.workspace import Workspace
 
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
@@ -36,7 +39,16 @@ def downloads():
 def binary(downloads):
     if named := os.environ.get("LLMHELPER_TEST_SERVER"):
         return Path(named).absolute()
-    return conda_forge.provide(downloads, load_profile(shipped_folder() / "demo.yaml"), silent).binary
+    if installed := Shelf(downloads).installed():
+        return installed[0].server
+    machine = detect_machine()
+    offers = [
+        offer
+        for offer in conda_forge.offers(machine.system, downloads.conda_index)
+        if offer.target.backend in ("cpu", "metal")
+    ]
+    offer = min(offers, key=lambda offer: remoteness(offer.number))
+    return Installer(downloads, machine, os.environ, silent).install(offer).server
 
 
 @pytest.fixture(scope="session")
@@ -69,6 +81,17 @@ def model(downloads, tokenizer):
 def offline_workspace(tmp_path):
     """For tests that start no server."""
     return Workspace(tmp_path)
+
+
+@pytest.fixture
+def github(offline_workspace, monkeypatch):
+    """A stand-in for upstream's releases, beside a conda channel that is empty until a test fills it."""
+    with ReleaseServer(offline_workspace.folder / "channel") as server:
+        for name, value in server.variables.items():
+            monkeypatch.setenv(name, value)
+        offline_workspace.environment |= server.variables
+        yield server
+        offline_workspace.stop_all()
 
 
 @pytest.fixture

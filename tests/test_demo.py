@@ -32,6 +32,7 @@ def test_the_demo_answers_from_a_wheel_in_an_empty_home(offline_workspace):
         shutil.rmtree(workspace.home)  # over a gigabyte
 
     assert (status["profile"], status["warm"]) == ("demo", True)
+    assert status["build"].endswith("conda-forge)")
     assert status["profile_path"].startswith(str(folder / "venv"))
     assert [1800 < prefix["tokens"] < 2200 for prefix in status["prefixes"]] == [True, True]
     assert reply["timings"]["cache_n"] == status["prefixes"][0]["tokens"]

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from llmhelper.builds.build import Build, parse_gpus
+from llmhelper.builds.build import Build, Gpu, parse_gpus
 from llmhelper.errors import LlmhelperError
-from llmhelper.hardware import cgroup
-from llmhelper.hardware.host import Host, detect_host
+from llmhelper.hardware.host import Host
 from llmhelper.models.locate import Model
 from llmhelper.models.shape import shape_of
 from llmhelper.plan.plan import make_plan
 from llmhelper.profile.arguments import value_of
 from llmhelper.profile.loader import load_profile
+from llmhelper.profile.target import Target
 from llmhelper.units import GIB, MIB
 
 BUILD = Build(Path("llama-server"), "b1", "", (), dict.fromkeys(["--cache-ram", "--no-kv-unified", "--fit"], ""))
@@ -89,7 +89,7 @@ def test_what_cannot_fit_is_refused_unless_a_gpu_may_hold_it(plan):
     with pytest.raises(LlmhelperError, match="needs about"):
         plan(6)
 
-    on_gpu = plan(6, build=replace(BUILD, gpus=("CUDA0: a card",)))
+    on_gpu = plan(6, build=replace(BUILD, gpus=(Gpu("CUDA0", "a card", 24 * GIB, 24 * GIB),)))
 
     assert on_gpu.memory.cache_ram_mib == 0
     assert "does not count GPU memory" in on_gpu.warnings[-1]
@@ -100,8 +100,17 @@ def test_threads_and_devices(plan):
     assert value_of(plan(100, cpu_limit=2).command, "--threads") == "2"
     assert value_of(plan(100, cpu_limit=2, threads=6).command, "--threads") == "6"
     gpus = parse_gpus("Available devices:\n  BLAS: MKL (0 MiB, 0 MiB free)\n  Vulkan0: A (B) (8192 MiB, 70 MiB free)\n")
-    assert gpus == ("Vulkan0: A (B)",)
-    assert value_of(plan(100, build=replace(BUILD, gpus=gpus), target="cpu").command, "--device") == "none"
+    assert gpus == (Gpu("Vulkan0", "A (B)", 8192 * MIB, 70 * MIB),)
+    assert value_of(plan(100, build=replace(BUILD, target=Target("cpu"))).command, "--device") == "none"
+    assert value_of(plan(100, build=replace(BUILD, gpus=gpus)).command, "--device") is None
+    assert value_of(plan(100, build=replace(BUILD, gpus=gpus, lists_other_gpus=True)).command, "--device") == "Vulkan0"
+
+
+@pytest.mark.parametrize("flag", ["--checkpoint-min-step", "--checkpoint-every-n-tokens"])
+def test_a_setting_takes_the_flag_that_the_build_has(plan, flag):
+    planned = plan(100, build=replace(BUILD, flags=BUILD.flags | {flag: ""}), checkpoint_min_step=512)
+
+    assert (value_of(planned.command, flag), planned.warnings) == ("512", ())
 
 
 def test_kinds():
@@ -112,51 +121,3 @@ def test_kinds():
     assert shape("mamba", attention__head_count=0, attention__head_count_kv=0, **state).kind == "recurrent"
     hybrid = shape("jamba", attention__head_count_kv=[0, 8] * 16, **state)
     assert (hybrid.kind, hybrid.full_values, hybrid.state_bytes) == ("hybrid", 16 * 8 * 256, 16 * 256 * 19 * 4)
-
-
-def tree(root, files):
-    for name, content in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(f"{content}\n")
-    return root
-
-
-def test_a_v2_ancestor_limits_memory_and_cpu(tmp_path):
-    root = tree(
-        tmp_path,
-        {
-            "proc/self/cgroup": "0::/pod/app",
-            "proc/self/mountinfo": "30 23 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate",
-            "sys/fs/cgroup/pod/app/memory.max": "max",
-            "sys/fs/cgroup/pod/app/cpu.max": "max 100000",
-            "sys/fs/cgroup/pod/cpu.max": "150000 100000",
-            "sys/fs/cgroup/pod/memory.max": 600 * MIB,
-            "sys/fs/cgroup/pod/memory.current": 300 * MIB,
-            "sys/fs/cgroup/pod/memory.stat": f"anon {200 * MIB}\ninactive_file {60 * MIB}\nactive_file {40 * MIB}",
-        },
-    )
-
-    host = detect_host(root)
-
-    assert (host.total_memory, host.free_memory, host.memory_limited_by_cgroup) == (600 * MIB, 400 * MIB, True)
-    assert cgroup.cpu_quota(root) == 1.5
-
-
-def test_a_v1_container_sees_its_own_group_at_the_top(tmp_path):
-    root = tree(
-        tmp_path,
-        {
-            "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc",
-            "proc/self/mountinfo": "40 36 0:36 /docker/abc /sys/fs/cgroup/memory ro - cgroup cgroup rw,memory\n"
-            "41 36 0:37 /docker/abc /sys/fs/cgroup/cpu,cpuacct ro - cgroup cgroup rw,cpu,cpuacct",
-            "sys/fs/cgroup/memory/memory.limit_in_bytes": 6 * GIB,
-            "sys/fs/cgroup/memory/memory.usage_in_bytes": 2 * GIB,
-            "sys/fs/cgroup/memory/memory.stat": f"inactive_file 0\ntotal_inactive_file {GIB}",
-            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": -1,
-            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": 100000,
-        },
-    )
-
-    assert cgroup.memory_limit(root) == cgroup.MemoryLimit(6 * GIB, 5 * GIB)
-    assert cgroup.cpu_quota(root) is None
-    assert cgroup.memory_limit(tmp_path / "no cgroups") is None

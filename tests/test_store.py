@@ -96,7 +96,9 @@ def test_the_key_follows_all_that_shapes_a_snapshot(offline_workspace):
         profile = load_profile(offline_workspace.profile("shard1", **base | settings))
         model = Model((files["shard1"], files["shard2"]), 0, None)
         plan = SimpleNamespace(context=context, slots=slots)
-        return identify(profile, build, model, plan, dict(inherited), folder / "memos", silent).digest
+        return identify(
+            profile, replace(build, environment=dict(inherited)), model, plan, folder / "memos", silent
+        ).digest
 
     assert key() == key(port=1, cache_ram=5, threads=1, inherited={"TERM": "dumb"})
     keys = [

@@ -1,11 +1,24 @@
 """One llama-server, and what it can do."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from llmhelper.profile.target import AUTO, Target
+from llmhelper.units import MIB
 
 # Builds without --checkpoint-min-step take no checkpoint this close to the last one.
 FIXED_CHECKPOINT_GAP = 64
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A device as a build lists it."""
+
+    name: str
+    description: str
+    total_memory: int
+    free_memory: int
 
 
 @dataclass(frozen=True)
@@ -18,10 +31,22 @@ class Build:
     """The binary, and llama.cpp's libraries around it."""
     flags: dict[str, str]
     """Every spelling of every flag, with its help text."""
-    gpus: tuple[str, ...] = ()
+    target: Target = AUTO
+    gpus: tuple[Gpu, ...] = ()
+    """Those of the target."""
+    lists_other_gpus: bool = False
+    number: int = 0
+    """0 if it is not known."""
+    environment: dict[str, str] = field(default_factory=dict, repr=False)
+    """What it must be run in."""
+    warnings: tuple[str, ...] = ()
 
     def has(self, flag: str) -> bool:
         return flag in self.flags and "has been removed" not in self.flags[flag]
+
+    def spelling(self, *flags: str) -> str | None:
+        """The first of a setting's names that this build takes."""
+        return next(filter(self.has, flags), None)
 
     @property
     def copies_idle_slots(self) -> bool:
@@ -47,6 +72,8 @@ def parse_help(text: str) -> dict[str, str]:
     return flags
 
 
-def parse_gpus(device_list: str) -> tuple[str, ...]:
-    """BLAS is listed as a device too, with no memory."""
-    return tuple(re.findall(r"^ +(\S+: .*) \([1-9]\d* MiB, \d+ MiB free\)", device_list, re.MULTILINE))
+def parse_gpus(device_list: str) -> tuple[Gpu, ...]:
+    rows = re.findall(r"^ +(\S+): (.*) \((\d+) MiB, (\d+) MiB free\)", device_list, re.MULTILINE)
+    return tuple(
+        Gpu(name, text, int(total) * MIB, int(free) * MIB) for name, text, total, free in rows if name != "BLAS"
+    )

@@ -1,84 +1,102 @@
 """llama.cpp from conda-forge, installed with py-rattler: no conda is needed."""
 
-import platform
-import shutil
-import sys
+import asyncio
+import os
+import re
 from pathlib import Path
+from typing import Any
 
-from llmhelper.builds.source import Installed
+import httpx
+
+from llmhelper.builds.offer import Asset, Offer, UnreachableError
 from llmhelper.errors import LlmhelperError
-from llmhelper.files import locked, read_json, write_json
-from llmhelper.home import Home
-from llmhelper.profile.schema import Profile
+from llmhelper.hardware.system import System
+from llmhelper.profile.target import Target
 from llmhelper.progress import Progress
 
+CHANNEL_VARIABLE = "LLMHELPER_CONDA_CHANNEL"
 _PACKAGE = "llama.cpp"
-# A conda environment holds its own path, so it cannot be built aside and moved in. This file is
-# written last instead: a folder without it is an interrupted install.
-_RECEIPT = "llmhelper.json"
-_SERVER = "Library/bin/llama-server.exe" if sys.platform == "win32" else "bin/llama-server"
-_APPLE_SILICON = sys.platform == "darwin" and platform.machine() == "arm64"
-# The packages named "cpu" are all those without CUDA: on Apple silicon they carry Metal.
-_VARIANT = "cpu"
-_TARGETS = ("auto", "cpu", "metal") if _APPLE_SILICON else ("auto", "cpu")
+_SUBDIRS = {
+    "linux x64": "linux-64",
+    "linux arm64": "linux-aarch64",
+    "macos x64": "osx-64",
+    "macos arm64": "osx-arm64",
+    "windows x64": "win-64",
+}
+_REMEDY = f"Check the network, the free disk space and {CHANNEL_VARIABLE}."
 
 
-def provide(home: Home, profile: Profile, progress: Progress) -> Installed | None:
-    if profile.target not in _TARGETS or profile.build == "latest":
-        return None
-    number = "*" if profile.build == "auto" else profile.build.removeprefix("b")
-    if found := _newest_installed(home, number):
-        return found
-    with locked(home.builds / "conda-forge.lock", progress):
-        if not _newest_installed(home, number):
-            _install(home, number, progress)
-    return _newest_installed(home, number)
+def may_carry(target: Target, system: System) -> bool:
+    return system.platform in _SUBDIRS and target.backend in ("cpu", "metal", "vulkan", "cuda")
 
 
-def _prefix(home: Home, number: str) -> Path:
-    return home.builds / f"conda-forge-b{number}-{_VARIANT}"
-
-
-def _newest_installed(home: Home, number: str) -> Installed | None:
-    complete = {
-        int(receipt["number"]): prefix
-        for prefix in home.builds.glob(_prefix(home, number).name)
-        if (receipt := read_json(prefix / _RECEIPT)) and (prefix / _SERVER).is_file()
-    }
-    if not complete:
-        return None
-    newest = max(complete)
-    return Installed(complete[newest] / _SERVER, f"b{newest} (conda-forge)")
-
-
-def _install(home: Home, number: str, progress: Progress) -> None:
-    import asyncio
-
-    downloads = home.builds / "conda-forge-downloads"
-    try:
-        asyncio.run(_solve_and_install(home, number, downloads, progress))
-    except Exception as error:  # rattler's errors share no base class
-        raise LlmhelperError(
-            f"Could not install {_PACKAGE} from conda-forge: {str(error).strip()[:600]}",
-            "Check the network, the free disk space and the profile's `build`, or set `binary` to a llama-server.",
-        ) from None
-    shutil.rmtree(downloads, ignore_errors=True)
-
-
-async def _solve_and_install(home: Home, number: str, downloads: Path, progress: Progress) -> None:
+def offers(system: System, cache: Path) -> list[Offer]:
     import rattler
 
-    progress("Finding llama.cpp on conda-forge")
+    channel = _channel()
+    try:
+        # rattler would wait for minutes on a network that drops its packets.
+        if channel.base_url.startswith("http"):
+            httpx.head(channel.base_url, timeout=4)
+    except httpx.TimeoutException:
+        raise UnreachableError("conda-forge does not answer.", _REMEDY) from None
+    except (httpx.TransportError, ImportError):
+        pass  # rattler has its own proxies and certificates
+    query = rattler.Gateway(cache_dir=cache).query
+    try:
+        found = asyncio.run(query([channel], [rattler.Subdir(_SUBDIRS[system.platform])], [_PACKAGE], recursive=False))
+    except Exception as error:  # rattler's errors share no base class
+        raise UnreachableError(f"conda-forge does not answer: {str(error).strip()[:200]}", _REMEDY) from None
+    records = sorted((record for each in found for record in each), key=lambda record: -record.build_number)
+    return [
+        Offer("conda-forge", int(str(record.version)), target, (Asset(record.file_name, record.url),))
+        for record in records
+        if str(record.version).isdecimal()
+        for target in _targets(str(record.build), system)
+    ]
+
+
+def _targets(variant: str, system: System) -> list[Target]:
+    if cuda := re.match(r"cuda(\d\d)(\d+)_", variant):
+        return [Target("cuda", f"{cuda[1]}.{cuda[2]}")]
+    # The packages named "cpu" are all those without CUDA.
+    if system.os == "macos":
+        return [Target("metal" if system.arch == "arm64" else "cpu")]
+    return [Target("cpu"), Target("vulkan")]
+
+
+def server_in(prefix: Path) -> Path:
+    return prefix / ("Library/bin/llama-server.exe" if os.name == "nt" else "bin/llama-server")
+
+
+def install(offer: Offer, staged: Path, final: Path, cache: Path, progress: Progress) -> None:
+    """An environment holds its own path, so it is made in `staged` as though it were in `final`."""
+    try:
+        asyncio.run(_install(offer, staged, final, cache, progress))
+    except Exception as error:
+        raise LlmhelperError(
+            f"Could not install {_PACKAGE} {offer.tag} from conda-forge: {str(error).strip()[:600]}", _REMEDY
+        ) from None
+
+
+def _channel() -> Any:
+    import rattler
+
+    return rattler.Channel(os.environ.get(CHANNEL_VARIABLE) or "conda-forge")
+
+
+async def _install(offer: Offer, staged: Path, final: Path, cache: Path, progress: Progress) -> None:
+    import rattler
+
+    activity = f"Installing llama.cpp {offer.tag} from conda-forge"
+    progress(activity, 0)
+    variant = f"cuda{offer.target.variant.replace('.', '')}" if offer.target.backend == "cuda" else "cpu"
     records = await rattler.solve(
-        ["conda-forge"],
-        [f"{_PACKAGE} {number} {_VARIANT}*"],
-        gateway=rattler.Gateway(cache_dir=downloads / "repodata"),
+        [_channel()],
+        [f"{_PACKAGE} =={offer.number} {variant}_*"],
+        gateway=rattler.Gateway(cache_dir=cache),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
-    found = next(str(record.version) for record in records if record.name.normalized == _PACKAGE)
-    prefix = _prefix(home, found)
-    shutil.rmtree(prefix, ignore_errors=True)
-    activity = f"Installing llama.cpp b{found} from conda-forge"
     linked = 0
 
     class Reporter(rattler.InstallerReporter):
@@ -87,7 +105,11 @@ async def _solve_and_install(home: Home, number: str, downloads: Path, progress:
             linked += 1
             progress(activity, linked / len(records))
 
-    progress(activity, 0)
-    reporter = Reporter()  # type: ignore[abstract]  # the other callbacks default to nothing
-    await rattler.install(records, prefix, cache_dir=downloads / "packages", show_progress=False, reporter=reporter)
-    write_json(prefix / _RECEIPT, {"version": 1, "source": "conda-forge", "number": int(found)})
+    await rattler.install(
+        records,
+        staged,
+        alternative_target_prefix=final,
+        cache_dir=staged.parent / "packages",
+        show_progress=False,
+        reporter=Reporter(),  # type: ignore[abstract]  # the other callbacks default to nothing
+    )

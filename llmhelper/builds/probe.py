@@ -1,116 +1,136 @@
-"""Ask a llama-server binary what it is, and whether it takes a profile's arguments."""
+"""Ask a llama-server what it is and can do. What cannot change is asked only once."""
 
 import os
 import re
-import subprocess
-from collections.abc import Mapping
+import struct
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from llmhelper.builds import libraries
 from llmhelper.builds.build import Build, parse_gpus, parse_help
+from llmhelper.builds.offer import Offer
+from llmhelper.builds.running import answer_to, run
+from llmhelper.digests import digest_of, remembered, stamp
 from llmhelper.errors import BadInputError, LlmhelperError
-from llmhelper.profile.arguments import is_flag, refusal
-from llmhelper.profile.schema import Profile
-from llmhelper.profile.values import suggestion
+from llmhelper.hardware.runtimes import rocm_folder, with_runtime
+from llmhelper.home import Home
+from llmhelper.profile.target import Target
 
-# A GPU build may compile its kernels the first time that it runs.
-_TIMEOUT_S = 120
-# The server parses its arguments in order, so refusing the first of these means that it took all the
-# rest. A flag that lacks its values swallows up to two; the third still keeps the server from starting.
-_END_MARKS = ("--end-of-check-1", "--end-of-check-2", "--end-of-check-3")
 _LIBRARY = re.compile(r"(lib)?(llama|ggml|mtmd).*\.(so|dylib|dll)(\.\d+)*")
+_DEVICE_NAMES = {
+    "auto": ("",),
+    "cuda": ("CUDA",),
+    "rocm": ("ROCm", "HIP"),
+    "sycl": ("SYCL",),
+    "vulkan": ("Vulkan",),
+    "metal": ("MTL", "Metal"),
+    "cann": ("CANN",),
+    "openvino": ("OPENVINO",),
+    "opencl": ("GPUOpenCL",),
+}
 
 
-def probe(binary: Path, environment: Mapping[str, str], label: str | None = None) -> Build:
-    flags = parse_help(_output(binary, "--help", environment))
-    if "--cache-ram" not in flags:
-        raise BadInputError(
-            f"{binary} has no --cache-ram flag, so it is not a llama-server, or is too old.",
-            "Point `binary` at llama-server b9222 or later, or remove that key.",
+def running_environment(server: Path, offer: Offer, environment: Mapping[str, str]) -> dict[str, str]:
+    """For a build that llmhelper installed. Some archives have no rpath, and none brings its vendor's runtime."""
+    backend, complete = offer.target.backend, with_runtime(offer.target.backend, environment)
+    if sys.platform != "linux" or offer.source == "conda-forge":
+        return complete
+    folders = [str(server.parent), complete.get("LD_LIBRARY_PATH"), backend == "rocm" and str(rocm_folder() / "lib")]
+    return complete | {"LD_LIBRARY_PATH": os.pathsep.join(folder for folder in folders if folder)}
+
+
+class Prober:
+    def __init__(self, home: Home) -> None:
+        self._memos = home.memos
+
+    def probe(self, binary: Path, target: Target, environment: Mapping[str, str]) -> Build:
+        """Devices come and go with drivers, so those are listed each time."""
+        files = _code_files(binary, environment)
+        version = self._once("--version", files, environment, lambda: _version(binary, environment))
+        flags = parse_help(self._once("--help", files, environment, lambda: answer_to(binary, "--help", environment)))
+        if "--cache-ram" not in flags:
+            raise BadInputError(
+                f"{binary} has no --cache-ram flag, so it is not a llama-server, or is too old.",
+                "Use llama-server b9222 or later.",
+            )
+        listed = parse_gpus(answer_to(binary, "--list-devices", environment)) if target.uses_gpu else ()
+        gpus = tuple(gpu for gpu in listed if gpu.name.startswith(_DEVICE_NAMES[target.backend]))
+        if target.uses_gpu and target.backend != "auto" and not gpus:
+            raise _no_device(target, files, environment)
+        # Builds print `version: 10012 (abc)` or `version: 0.6.0 (build 11434, …)`; unnumbered ones 0 or 1.
+        number = re.search(r"(?:\(build |version: )(\d{3,})\b", version)
+        commit = re.search(r"\b[0-9a-f]{7,}\b", version)
+        return Build(
+            binary=binary,
+            label=f"b{number[1]}" if number else f"commit {commit[0]}" if commit else "unnumbered",
+            version=version,
+            code_files=files,
+            flags=flags,
+            target=target,
+            gpus=gpus,
+            lists_other_gpus=gpus != listed,
+            number=int(number[1]) if number else 0,
+            environment=dict(environment),
         )
-    version = re.findall(r"^(?:version:|built with) .*", _output(binary, "--version", environment), re.MULTILINE)
-    return Build(
-        binary=binary,
-        label=label or _label(" ".join(version)),
-        version="\n".join(version),
-        code_files=_code_files(binary, environment),
-        flags=flags,
-        gpus=parse_gpus(_output(binary, "--list-devices", environment)),
+
+    def knows(self, build: Build, architecture: str) -> bool:
+        """No flag lists them, so the server is given a model that has nothing but an architecture."""
+
+        def ask() -> str:
+            with tempfile.TemporaryDirectory() as folder:
+                stub = Path(folder, "stub.gguf")
+                stub.write_bytes(_empty_model(architecture))
+                arguments = ["--model", str(stub), "--host", "127.0.0.1", "--port", "0", "--device", "none"]
+                output = run(build.binary, arguments, build.environment).stdout
+            return "no" if "unknown model architecture" in output else "yes"
+
+        return self._once(f"knows {architecture}", build.code_files, build.environment, ask) == "yes"
+
+    def _once(
+        self, question: str, files: tuple[Path, ...], environment: Mapping[str, str], ask: Callable[[], str]
+    ) -> str:
+        # Stamps, unlike paths, outlast the move into place. A script may run another binary tomorrow.
+        stamps = sorted(map(stamp, files))
+        behind_script = _version(files[0], environment) if _is_script(files[0]) else None
+        return remembered(self._memos / f"probe-{digest_of([question, stamps, behind_script])}.json", ask)
+
+
+def _version(binary: Path, environment: Mapping[str, str]) -> str:
+    return "\n".join(re.findall(r"^(?:version:|built with) .*", answer_to(binary, "--version", environment), re.M))
+
+
+def _is_script(binary: Path) -> bool:
+    with binary.open("rb") as file:
+        return file.read(2) == b"#!"
+
+
+def _empty_model(architecture: str) -> bytes:
+    key, value = (struct.pack("=Q", len(text)) + text for text in (b"general.architecture", architecture.encode()))
+    string_type = struct.pack("=I", 8)
+    return (b"GGUF" + struct.pack("=IQQ", 3, 0, 1) + key + string_type + value) + bytes(32)
+
+
+def _no_device(target: Target, files: tuple[Path, ...], environment: Mapping[str, str]) -> LlmhelperError:
+    missing = libraries.missing_from(files, environment)
+    return LlmhelperError(
+        f"This build for {target} lists no {_DEVICE_NAMES[target.backend][0]} device, and would run on the CPU."
+        + (f" It cannot load {', '.join(missing)}." if missing else ""),
+        libraries.cure_for_missing(missing)
+        if missing
+        else "`llmhelper doctor` checks the driver. To run without the GPU, set `target: cpu`.",
     )
-
-
-def check_arguments(build: Build, profile: Profile, environment: Mapping[str, str]) -> None:
-    """Refuse what the server would refuse, while the running one is still untouched."""
-    for variable in profile.env:
-        for flag in build.flags_set_by(variable):
-            if variable.startswith("LLAMA_") and (remedy := refusal(flag)):
-                raise profile.error("env", f"{variable} stands for {flag}, which cannot be set here.", remedy)
-    if not profile.args:
-        return
-    result = _run(build.binary, [*profile.args, *_END_MARKS], environment, profile.path.resolve().parent)
-    complaint = next(iter(re.findall(r"^error.*", result.stdout, re.MULTILINE)), result.stdout.strip()[-300:])
-    if complaint.endswith(f"invalid argument: {_END_MARKS[0]}"):
-        return
-    if any(mark in complaint for mark in _END_MARKS):
-        complaint = f"{profile.args[-1]} lacks its value"
-    unknown = [word for word in profile.args if is_flag(word) and word not in build.flags]
-    close = suggestion(unknown[0], filter(build.has, build.flags)) if unknown else None
-    raise profile.error(
-        "args",
-        f"llama-server {build.label} refuses them: {complaint.removeprefix('error: ')}",
-        f"Did you mean {close}?" if close else f"`{build.binary} --help` lists what this build takes.",
-    )
-
-
-def _run(
-    binary: Path, arguments: list[str], environment: Mapping[str, str], folder: Path | None = None
-) -> subprocess.CompletedProcess[str]:
-    try:
-        return subprocess.run(
-            [binary, *arguments],
-            env=environment,
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-            timeout=_TIMEOUT_S,
-        )
-    except OSError as error:
-        raise BadInputError(
-            f"{binary} cannot be run: {error.strerror}.", "Check that it is an executable built for this machine."
-        ) from None
-    except subprocess.TimeoutExpired:
-        raise LlmhelperError(
-            f"{binary} did not answer in {_TIMEOUT_S} s.", "Check that it is a llama-server."
-        ) from None
-
-
-def _output(binary: Path, flag: str, environment: Mapping[str, str]) -> str:
-    result = _run(binary, [flag], environment)
-    if result.returncode:
-        raise LlmhelperError(
-            f"`{binary} {flag}` failed with status {result.returncode}:\n{result.stdout.strip()[-600:]}",
-            "Check the profile's `env`, and install any library that is named above.",
-        )
-    return result.stdout
-
-
-def _label(version: str) -> str:
-    """Builds print `version: 10012 (abc)` or `version: 0.6.0 (build 11434, …)`; unnumbered ones 0 or 1."""
-    number = re.search(r"(?:\(build |version: )(\d{3,})\b", version)
-    commit = re.search(r"\b[0-9a-f]{7,}\b", version)
-    return f"b{number[1]}" if number else f"commit {commit[0]}" if commit else "unnumbered"
 
 
 def _code_files(binary: Path, environment: Mapping[str, str]) -> tuple[Path, ...]:
     folder = binary.resolve().parent
     search_path = environment.get("LD_LIBRARY_PATH", "").split(os.pathsep)
     folders = [folder, folder.parent / "lib", folder.parent / "lib64", *map(Path, filter(None, search_path))]
-    libraries = {
+    found = {
         path.resolve()
         for each in folders
         for path in each.glob("*")
         if _LIBRARY.fullmatch(path.name) and path.is_file()
     }
-    return (binary, *sorted(libraries))
+    return (binary, *sorted(found))

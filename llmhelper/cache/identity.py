@@ -1,7 +1,7 @@
 """Everything besides its tokens that shapes a snapshot. The server checks almost none of it."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,13 +55,7 @@ def _possible_names(words: Iterable[str]) -> list[str]:
 
 
 def identify(
-    profile: Profile,
-    build: Build,
-    model: Model,
-    plan: Plan,
-    environment: Mapping[str, str],
-    memos: Path,
-    progress: Progress,
+    profile: Profile, build: Build, model: Model, plan: Plan, memos: Path, progress: Progress
 ) -> Identity | None:
     """None if something that shapes the state cannot be pinned down."""
     if any(flag in profile.args for flag in _UNSEEN_WEIGHTS):
@@ -70,13 +64,13 @@ def identify(
     stamps = {path: stamp(path) for path in files}
     inherited = {
         name: value
-        for name, value in environment.items()
+        for name, value in build.environment.items()
         if name.startswith(_SHAPING_VARIABLES) and name != "LLAMA_API_KEY"
     }
     shaping = {
         "files": [remembered_checksum(path, memos, progress) for path in files],
         "build": build.version,
-        "devices": [profile.target == "cpu", build.gpus, profile.gpu_layers],
+        "devices": [[(gpu.name, gpu.description) for gpu in build.gpus], profile.gpu_layers],
         "kv": [profile.kv_type, plan.context, plan.slots],
         "args": profile.args,
         "env": inherited | profile.env,

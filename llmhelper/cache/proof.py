@@ -12,18 +12,20 @@ _OPENERS = ("Why", "Who", "When", "Where", "Which", "Is", "Are", "Can", "Does", 
 _asked = itertools.count()
 
 
-def prove(api: ServerApi, prefix: Prefix) -> Usage:
+def prove(api: ServerApi, prefix: Prefix, *, leaves_checkpoints: bool) -> Usage:
     """Send an unpinned request that shares the prefix and nothing after it."""
     # Never the same twice: b9222 aborts on a hybrid when a prompt equals what its slot holds.
     number = next(_asked)
-    question = f"{_OPENERS[number % len(_OPENERS)]} {number // len(_OPENERS) or ''}".strip() + "?"
+    question = f"{_OPENERS[number % len(_OPENERS)]} {number // len(_OPENERS) or ''}".strip()
     source = prefix.sources[0]
     dialect = source.body.dialect
     if len(prefix.tokens) <= source.user_cut:
-        return api.ask(dialect.route, dialect.asking(source.body.request, question))
+        # A start waits for each token read. But a checkpoint is taken four from the end, and must lie past the cut.
+        brief = {} if leaves_checkpoints else {"add_generation_prompt": False}
+        return api.ask(dialect.route, dialect.asking(source.body.request, question) | brief)
     # The prefix ends inside a message, where only tokens can follow it.
     _check_conversion(api, source)
-    return api.prefill(prefix.tokens + api.tokenize(question, whole_prompt=False))[1]
+    return api.prefill(prefix.tokens + api.tokenize(f"{question}?", whole_prompt=False))[1]
 
 
 def is_hit(prefix: Prefix, usage: Usage) -> bool:

@@ -151,7 +151,7 @@ class Warmer:
         progress("Measuring reuse")
         for attempt in _live(attempts):
             with _noting_refusal(attempt):
-                attempt.proof = prove(self._api, attempt.prefix)
+                attempt.proof = prove(self._api, attempt.prefix, leaves_checkpoints=self._needs_checkpoints)
                 attempt.tokens_read += attempt.proof.read
         return [attempt for attempt in _live(attempts) if not attempt.hit]
 

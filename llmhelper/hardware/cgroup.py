@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from llmhelper.hardware.sysfs import numbers, read
+
 
 @dataclass(frozen=True)
 class MemoryLimit:
@@ -17,7 +19,7 @@ def memory_limit(root: Path) -> MemoryLimit | None:
     limits = []
     for folder in _groups(root, "memory"):
         # Past memory.high the kernel throttles the group to a crawl, so it is a limit too.
-        caps = [_numbers(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")]
+        caps = [numbers(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")]
         if found := [cap[0] for cap in caps if cap]:
             limits.append(MemoryLimit(min(found), max(0, min(found) - _unreclaimable(folder))))
     if not limits:
@@ -29,38 +31,26 @@ def cpu_quota(root: Path) -> float | None:
     """How many CPUs' worth of time this process may use."""
     quotas = []
     for folder in _groups(root, "cpu"):
-        pair = _numbers(folder / "cpu.max") or (
-            _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+        pair = numbers(folder / "cpu.max") or (
+            numbers(folder / "cpu.cfs_quota_us") + numbers(folder / "cpu.cfs_period_us")
         )
         if len(pair) == 2 and all(pair):
             quotas.append(pair[0] / pair[1])
     return min(quotas, default=None)
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
-
-
-def _numbers(path: Path) -> list[int]:
-    """Leaves out `max` and `-1`, which mean no limit."""
-    return [int(word) for word in _read(path).split() if word.isdigit()]
-
-
 def _unreclaimable(folder: Path) -> int:
-    used = _numbers(folder / "memory.current") or _numbers(folder / "memory.usage_in_bytes") or [0]
-    stat = dict(re.findall(r"^(\w+) (\d+)$", _read(folder / "memory.stat"), re.MULTILINE))
+    used = numbers(folder / "memory.current") or numbers(folder / "memory.usage_in_bytes") or [0]
+    stat = dict(re.findall(r"^(\w+) (\d+)$", read(folder / "memory.stat"), re.MULTILINE))
     file_cache = sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("active_file", "inactive_file"))
     return max(0, used[0] - file_cache)
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of this process's group and its visible ancestors, in each hierarchy."""
-    memberships = re.findall(r"^\d+:([^:]*):(.*)$", _read(root / "proc/self/cgroup"), re.MULTILINE)
+    memberships = re.findall(r"^\d+:([^:]*):(.*)$", read(root / "proc/self/cgroup"), re.MULTILINE)
     mounts = re.findall(
-        r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$", _read(root / "proc/self/mountinfo"), re.MULTILINE
+        r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$", read(root / "proc/self/mountinfo"), re.MULTILINE
     )
     for mounted_group, mount_point, kind, options in mounts:
         if kind == "cgroup" and controller not in options.split(","):

@@ -1,7 +1,6 @@
 """The memory and CPUs that a server started now could use."""
 
 import os
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +16,6 @@ class Host:
     memory_limited_by_cgroup: bool = False
     cpu_limit: int | None = None
     """Set when a quota or an affinity mask allows fewer threads than the server would start."""
-    has_nvidia_driver: bool = False
 
 
 def detect_host(root: Path = Path("/")) -> Host:
@@ -28,7 +26,6 @@ def detect_host(root: Path = Path("/")) -> Host:
         free_memory=min(memory.available, limit.free) if limit else memory.available,
         memory_limited_by_cgroup=limit is not None and limit.limit < memory.total,
         cpu_limit=_cpu_limit(root),
-        has_nvidia_driver=shutil.which("nvidia-smi") is not None,
     )
 
 

@@ -13,7 +13,7 @@ from llmhelper.models.shape import Shape, shape_of
 from llmhelper.models.shards import shard_names
 from llmhelper.profile.schema import Profile
 from llmhelper.profile.values import HubModel
-from llmhelper.progress import Progress
+from llmhelper.progress import Progress, silent
 
 DEMO_MODEL = HubModel("HuggingFaceTB/SmolLM2-135M-Instruct", None)
 
@@ -23,6 +23,7 @@ class Model:
     files: tuple[Path, ...]
     weights_bytes: int
     shape: Shape
+    architecture: str = ""
 
 
 def locate_model(home: Home, profile: Profile, progress: Progress) -> Model:
@@ -45,7 +46,18 @@ def locate_model(home: Home, profile: Profile, progress: Progress) -> Model:
             f"{files[0]} does not describe a language model.",
             "Point `model` at the model itself. A projector or an adapter goes in `args`.",
         )
-    return Model(files, sum(file.stat().st_size for file in files), shape)
+    return Model(files, sum(file.stat().st_size for file in files), shape, str(metadata["general.architecture"]))
+
+
+def model_if_here(home: Home, profile: Profile) -> Model | None:
+    """None for one that must be downloaded first."""
+    if isinstance(profile.model, HubModel) and not _fetched(_receipt(home, profile.model)):
+        return None
+    return locate_model(home, profile, silent)
+
+
+def _receipt(home: Home, model: HubModel) -> Path:
+    return home.models / "receipts" / f"{digest_of(str(model))}.json"
 
 
 def _shards(path: Path) -> tuple[Path, ...]:
@@ -54,7 +66,7 @@ def _shards(path: Path) -> tuple[Path, ...]:
 
 def _fetch(home: Home, model: HubModel, progress: Progress) -> Path:
     """A model that is here already needs no network, and does not change under its operator."""
-    receipt = home.models / "receipts" / f"{digest_of(str(model))}.json"
+    receipt = _receipt(home, model)
     if found := _fetched(receipt):
         return found
     with locked(receipt.with_suffix(".lock"), progress):

@@ -11,7 +11,7 @@ from llmhelper.files import locked
 from llmhelper.home import Home
 from llmhelper.operations.prepare import make_launch, prepare, read_inputs
 from llmhelper.plan.plan import Flag
-from llmhelper.profile.catalog import find_profile, named_profiles
+from llmhelper.profile.catalog import DEFAULT_PROFILE, find_profile, named_profiles
 from llmhelper.progress import Progress
 from llmhelper.server.address import check_can_listen
 from llmhelper.status import MemoryBudget, Status
@@ -19,8 +19,6 @@ from llmhelper.supervisor.client import ManagedServer
 from llmhelper.supervisor.launch import Launch
 from llmhelper.supervisor.record import Request
 from llmhelper.supervisor.spawn import registered, spawn_supervisor
-
-DEFAULT_PROFILE = "demo"
 
 
 @dataclass(frozen=True)

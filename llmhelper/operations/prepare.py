@@ -3,18 +3,17 @@
 import shlex
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from pathlib import Path
 
+from llmhelper.builds.arguments import check_arguments
 from llmhelper.builds.build import Build
-from llmhelper.builds.probe import check_arguments
-from llmhelper.builds.resolve import resolve_build
+from llmhelper.builds.obtain import Supplier
 from llmhelper.cache.bodies import Body, load_bodies
 from llmhelper.cache.identity import files_named_by, identify
 from llmhelper.cache.setup import CacheSetup
 from llmhelper.cache.store import SnapshotStore, configured_limit
 from llmhelper.hardware.host import detect_host
 from llmhelper.home import Home
-from llmhelper.models.locate import Model, locate_model
+from llmhelper.models.locate import Model, locate_model, model_if_here
 from llmhelper.plan.plan import Plan, make_plan
 from llmhelper.profile.arguments import value_of
 from llmhelper.profile.catalog import find_profile
@@ -42,7 +41,6 @@ class Inputs:
 @dataclass(frozen=True)
 class Prepared:
     inputs: Inputs
-    environment: dict[str, str]
     build: Build
     model: Model
     plan: Plan
@@ -75,25 +73,26 @@ def warmup_bodies(profile: Profile) -> list[Body]:
 
 def prepare(server: ManagedServer, inputs: Inputs, progress: Progress) -> Prepared:
     home, profile = server.home, inputs.profile
-    environment = server_environment(profile)
+    supplier = Supplier(home, server_environment(profile), progress)
     # A mistyped path should not cost an install, nor a mistyped flag a download.
-    model = locate_model(home, profile, progress) if isinstance(profile.model, Path) else None
-    build = resolve_build(home, profile, environment, progress)
-    check_arguments(build, profile, environment)
-    model = model or locate_model(home, profile, progress)
+    if (model := model_if_here(home, profile)) is None:
+        check_arguments(supplier.for_profile(profile, None), profile)
+        model = locate_model(home, profile, progress)
+    build = supplier.for_profile(profile, model.architecture)
+    check_arguments(build, profile)
     host, record = detect_host(), server.record()
     if record and record.server and record.server.alive:
         host = replace(host, free_memory=min(host.total_memory, host.free_memory + private_memory(record.server.pid)))
     extra_weights = sum(path.stat().st_size for path in files_named_by(profile))
     plan = make_plan(profile, host, build, model, str(home.exchange(server.name)), extra_weights)
-    return Prepared(inputs, environment, build, model, plan)
+    return Prepared(inputs, build, model, plan)
 
 
 def make_launch(server: ManagedServer, request: Request, prepared: Prepared, progress: Progress) -> Launch:
     home, inputs, plan = server.home, prepared.inputs, prepared.plan
     profile = inputs.profile
     store = SnapshotStore(home.snapshots, configured_limit())
-    identity = identify(profile, prepared.build, prepared.model, plan, prepared.environment, home.memos, progress)
+    identity = identify(profile, prepared.build, prepared.model, plan, home.memos, progress)
     url = url_of(profile.host, profile.port, value_of(profile.args, "--api-prefix") or "")
     status = Status(
         name=server.name,
@@ -119,7 +118,7 @@ def make_launch(server: ManagedServer, request: Request, prepared: Prepared, pro
         url=url,
         cache=CacheSetup(plan, profile.shared_until, identity, store, home.exchange(server.name)),
         bodies=inputs.bodies,
-        environment=prepared.environment,
+        environment=prepared.build.environment,
         api_key=inputs.api_key,
     )
 

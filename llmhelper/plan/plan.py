@@ -19,6 +19,7 @@ _DEFAULT_UBATCH = 512
 CHECKPOINT_MIN_STEP = 4
 # At the default of 0.1, a newcomer overwrites the most similar slot and the host cache is never asked.
 SLOT_SIMILARITY = 0.95
+_OLDER_STEP_FLAG = "--checkpoint-every-n-tokens"
 _CONTEXT_EXTENDERS = ("--rope-scaling", "--rope-scale", "--rope-freq-scale", "--override-kv")
 
 
@@ -59,7 +60,7 @@ def make_plan(profile: Profile, host: Host, build: Build, model: Model, slot_fol
         swa_full=has_flag(profile.args, "--swa-full"),
         flash_attention=value_of(profile.args, "-fa", "--flash-attn") not in ("off", "0", "false", "disabled"),
     )
-    on_gpu = bool(build.gpus) and profile.target != "cpu" and profile.gpu_layers != "0"
+    on_gpu = bool(build.gpus) and profile.gpu_layers != "0"
     layout = lay_out(profile, host, Demand(footprint, model.weights_bytes + extra_weights, context, on_gpu))
     split_kv = not has_flag(profile.args, "-kvu", "--kv-unified")
     copies_idle_slots = (
@@ -89,7 +90,7 @@ def make_plan(profile: Profile, host: Host, build: Build, model: Model, slot_fol
         split_kv=split_kv,
         copies_idle_slots=copies_idle_slots,
         pins_safely=build.pins_bypass_host_cache or not layout.memory.cache_ram_mib,
-        warnings=(*layout.warnings, *_warnings(profile, host, build)),
+        warnings=(*layout.warnings, *build.warnings, *_warnings(profile, build)),
     )
 
 
@@ -125,9 +126,12 @@ def _cache_flags(profile: Profile, build: Build, layout: Layout, split_kv: bool,
         flags.append(Flag(("--slot-prompt-similarity", str(SLOT_SIMILARITY)), "a newcomer overwrites nobody's prefix"))
     if build.has("--checkpoint-min-step"):
         flags.append(Flag(("--checkpoint-min-step", str(_min_step(profile))), "the checkpoint on each cut survives"))
+    elif profile.checkpoint_min_step and build.has(_OLDER_STEP_FLAG):
+        flags.append(Flag((_OLDER_STEP_FLAG, str(profile.checkpoint_min_step)), "this build's `checkpoint_min_step`"))
     if layout.checkpoints != DEFAULT_CHECKPOINTS:
         reason = "as many as fit" if profile.checkpoints is None else "from the profile"
-        flags.append(Flag(("--ctx-checkpoints", str(layout.checkpoints)), reason))
+        flag = build.spelling("--ctx-checkpoints", "--swa-checkpoints") or "--ctx-checkpoints"
+        flags.append(Flag((flag, str(layout.checkpoints)), reason))
     return flags
 
 
@@ -139,8 +143,9 @@ def _other_flags(profile: Profile, host: Host, build: Build, on_gpu: bool) -> li
         flags.append(Flag(("--threads", str(threads)), "from the profile" if profile.threads else "the CPU quota"))
     if profile.gpu_layers:
         flags.append(Flag(("--gpu-layers", profile.gpu_layers), "from the profile"))
-    if profile.target == "cpu" and build.gpus and not has_flag(profile.args, "-dev", "--device"):
-        flags.append(Flag(("--device", "none"), "the target is cpu"))
+    if (build.lists_other_gpus or not build.target.uses_gpu) and not has_flag(profile.args, "-dev", "--device"):
+        devices = ",".join(gpu.name for gpu in build.gpus) or "none"
+        flags.append(Flag(("--device", devices), f"the target is {build.target}"))
     if not on_gpu and build.has("--fit") and not has_flag(profile.args, "-fit", "--fit"):
         flags.append(Flag(("--fit", "off"), "there is no GPU to fit to, and fitting slows the start"))
     if profile.api_key_file:
@@ -150,12 +155,10 @@ def _other_flags(profile: Profile, host: Host, build: Build, on_gpu: bool) -> li
     return flags
 
 
-def _warnings(profile: Profile, host: Host, build: Build) -> list[str]:
+def _warnings(profile: Profile, build: Build) -> list[str]:
     warnings = []
-    if profile.checkpoint_min_step is not None and not build.has("--checkpoint-min-step"):
+    if profile.checkpoint_min_step and not build.spelling("--checkpoint-min-step", _OLDER_STEP_FLAG):
         warnings.append(f"`checkpoint_min_step` has no effect: {build.label} has no such flag.")
-    if host.has_nvidia_driver and not build.gpus and profile.target != "cpu":
-        warnings.append("This host has an NVIDIA driver, but this build sees no GPU: set `binary` to a CUDA build.")
     if has_flag(profile.args, "-v", "--verbose", "--log-verbose", "-lv", "--verbosity", "--log-verbosity"):
         warnings.append("A higher log level writes prompts to the log; a lower one stops the count of reuse.")
     return warnings

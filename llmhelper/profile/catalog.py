@@ -7,6 +7,7 @@ from llmhelper.errors import BadInputError
 from llmhelper.home import Home
 from llmhelper.profile.values import suggestion
 
+DEFAULT_PROFILE = "demo"
 _SUFFIXES = (".yaml", ".yml")
 
 

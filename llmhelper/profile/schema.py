@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo
 
 from llmhelper.errors import BadInputError
 from llmhelper.profile import values
+from llmhelper.profile.target import AUTO, Target
 from llmhelper.profile.values import HubModel, MemoryShare, Written
 
 FORMAT_VERSION = 1
@@ -30,7 +31,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     model: Annotated[Path | HubModel, _relative(values.model)]
-    target: Annotated[str, BeforeValidator(lambda written: values.text(written).lower())] = "auto"
+    target: Annotated[Target, BeforeValidator(values.target)] = AUTO
     build: Annotated[str, BeforeValidator(values.build)] = "auto"
     binary: Annotated[Path | None, _relative(values.program)] = None
     host: Annotated[str, BeforeValidator(values.host)] = "127.0.0.1"

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmhelper.profile.arguments import is_flag, parse_arguments, refusal
+from llmhelper.profile.target import NAMES, Target, parse_target
 from llmhelper.units import MIB, parse_count, parse_size
 
 Written = str | list["Written"] | dict[str, "Written"]
@@ -102,13 +103,23 @@ def switch(written: Written) -> bool:
         raise ValueError(f"{written!r:.60} is neither on nor off. Write true or false.") from None
 
 
+def target(written: Written) -> Target:
+    if parsed := parse_target(text(written)):
+        return parsed
+    close = suggestion(text(written), NAMES)
+    hint = f"Did you mean {close}? " if close else ""
+    raise ValueError(
+        f"{written!r:.60} is not a target. {hint}Use one of: {', '.join(NAMES)}; or add a version, as in cuda-12.4."
+    )
+
+
 def build(written: Written) -> str:
     value = text(written).lower()
     if value in ("auto", "latest"):
         return value
     if re.fullmatch(r"b?[0-9]{1,7}", value):
         return "b" + value.removeprefix("b")
-    raise ValueError(f"{written!r:.60} is not a build. Write auto, or a tag such as b9222.")
+    raise ValueError(f"{written!r:.60} is not a build. Write auto, latest, or a tag such as b10012.")
 
 
 def host(written: Written) -> str:

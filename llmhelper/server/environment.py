@@ -6,13 +6,17 @@ from pathlib import Path
 from llmhelper.profile.schema import Profile
 from llmhelper.units import KIB
 
-# These would change the server behind the profile's back.
-_DROPPED = ("LLAMA_ARG_", "LLAMA_LOG_", "LLAMA_SERVER_SLOTS_DEBUG")
+# These would change the server behind the profile's back, or are none of its business.
+_DROPPED = ("LLAMA_ARG_", "LLAMA_LOG_", "LLAMA_SERVER_SLOTS_DEBUG", "GITHUB_TOKEN", "GH_TOKEN")
 _KEY_FILE_LIMIT = 256 * KIB
 
 
+def inherited_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(_DROPPED)}
+
+
 def server_environment(profile: Profile) -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not name.startswith(_DROPPED)} | profile.env
+    return inherited_environment() | profile.env
 
 
 def api_key(profile: Profile) -> str | None:

@@ -96,6 +96,10 @@ class ManagedServer:
             replace(record, status=ended(record.status), control=None).save(self.folder)
 
 
+def all_servers(home: Home) -> list[ManagedServer]:
+    return [ManagedServer(home, folder.name) for folder in sorted(home.servers.glob("[!.]*/"))]
+
+
 def _supervised(record: Record) -> bool:
     return record.supervisor is not None and record.supervisor.alive
 

@@ -38,6 +38,11 @@ class Record:
     server: ProcessId | None = None
     control: Control | None = None
 
+    @property
+    def is_live(self) -> bool:
+        """A server runs, or its supervisor is about to start one."""
+        return any(process and process.alive for process in (self.server, self.supervisor))
+
     def save(self, folder: Path) -> None:
         write_json(folder / _FILE, {"version": _VERSION} | asdict(self))
 

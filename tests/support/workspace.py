@@ -23,7 +23,10 @@ class Workspace:
         self.command = [sys.executable, "-m", "llmhelper"]
         self.defaults = {"port": self.port}
         self.environment = os.environ | {"LLMHELPER_HOME": str(self.home)}
-        self.environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        # No test may reach GitHub, and each must find conda-forge's way when it cannot.
+        self.environment["LLMHELPER_RELEASES_URL"] = f"http://127.0.0.1:{free_port()}"
+        for name in ("PYTHONDONTWRITEBYTECODE", "GITHUB_TOKEN", "GH_TOKEN"):
+            self.environment.pop(name, None)
 
     def write(self, name, document):
         path = self.folder / name

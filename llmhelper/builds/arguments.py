@@ -1,0 +1,43 @@
+"""Refuse the arguments that a build would refuse, while the running server is still untouched."""
+
+import re
+
+from llmhelper.builds.build import Build
+from llmhelper.builds.running import run
+from llmhelper.profile.arguments import is_flag, refusal
+from llmhelper.profile.schema import Profile
+from llmhelper.profile.values import suggestion
+
+# The server parses its arguments in order, so refusing the first of these means that it took all the
+# rest. A flag that lacks its values swallows up to two; the third still keeps the server from starting.
+_END_MARKS = ("--end-of-check-1", "--end-of-check-2", "--end-of-check-3")
+# Flags that upstream dropped without a trace. Those that it marks as removed name their own successor.
+_SUCCESSORS = dict.fromkeys(["--mlock", "--mmap", "--no-mmap", "-dio", "--direct-io"], "--load-mode") | dict.fromkeys(
+    ["-cpent", "--checkpoint-every-n-tokens"], "--checkpoint-min-step"
+)
+
+
+def check_arguments(build: Build, profile: Profile) -> None:
+    for variable in profile.env:
+        for flag in build.flags_set_by(variable):
+            if variable.startswith("LLAMA_") and (remedy := refusal(flag)):
+                raise profile.error("env", f"{variable} stands for {flag}, which cannot be set here.", remedy)
+    if not profile.args:
+        return
+    result = run(build.binary, [*profile.args, *_END_MARKS], build.environment, profile.path.resolve().parent)
+    complaint = next(iter(re.findall(r"^error.*", result.stdout, re.MULTILINE)), result.stdout.strip()[-300:])
+    if complaint.endswith(f"invalid argument: {_END_MARKS[0]}"):
+        return
+    if any(mark in complaint for mark in _END_MARKS):
+        complaint = f"{profile.args[-1]} lacks its value"
+    raise profile.error(
+        "args", f"llama-server {build.label} refuses them: {complaint.removeprefix('error: ')}", _remedy(build, profile)
+    )
+
+
+def _remedy(build: Build, profile: Profile) -> str:
+    unknown = next((word for word in profile.args if is_flag(word) and word not in build.flags), None)
+    if unknown in _SUCCESSORS and build.has(successor := _SUCCESSORS[unknown]):
+        return f"This build has {successor} in place of {unknown}. {refusal(successor) or ''}".strip()
+    close = suggestion(unknown, filter(build.has, build.flags)) if unknown else None
+    return f"Did you mean {close}?" if close else f"`{build.binary} --help` lists what this build takes."

@@ -1,0 +1,66 @@
+"""Read upstream's archive names. They drift, so they are taken word by word, in any order."""
+
+import re
+from dataclasses import dataclass
+
+from llmhelper.hardware.system import ARCHITECTURES
+from llmhelper.profile.target import Target
+
+_NAME = re.compile(r"(?P<runtime>cudart-)?llama-(?:(?P<tag>[^-]+)-)?bin-(?P<words>.+?)\.(?:tar\.[gx]z|tgz|zip)")
+_SYSTEMS = {"ubuntu": "linux", "linux": "linux", "openeuler": "linux", "macos": "macos"} | dict.fromkeys(
+    ["win", "windows"], "windows"
+)
+_ARCHITECTURES = ARCHITECTURES | {"x86": "x64"}  # openEuler's x86 is 64-bit
+_BACKENDS = {name: Target(name) for name in ("cuda", "rocm", "vulkan", "openvino", "kleidiai", "metal")} | {
+    "hip": Target("rocm", "7.2"),  # until the name took a version
+    "sycl": Target("sycl", "fp32"),
+    "opencl": Target("opencl", "adreno"),
+    "910b": Target("cann", "910b"),
+    "310p": Target("cann", "310p"),
+}
+_VERSION = re.compile(r"(?:cu)?([0-9]+(?:\.[0-9]+)*)")
+_SAY_NOTHING_NEW = {"cpu", "radeon", "adreno", "aclgraph", "cann"}
+
+
+@dataclass(frozen=True)
+class Archive:
+    name: str
+    tag: str | None
+    os: str
+    arch: str
+    target: Target
+    is_runtime: bool
+    """It holds CUDA's libraries, which go beside the server."""
+    is_special: bool
+    """Its name has a word that is not understood, so a plainer one is safer."""
+
+    @property
+    def platform(self) -> str:
+        return f"{self.os} {self.arch}"
+
+
+def parse_archive(name: str) -> Archive | None:
+    """None for what is no desktop or server build: Android, the web UI, an unknown back end."""
+    if not (match := _NAME.fullmatch(name)):
+        return None
+    system = arch = target = None
+    unknown = False
+    for word in match["words"].lower().split("-"):
+        if word in _SYSTEMS:
+            system = _SYSTEMS[word]
+        elif word in _ARCHITECTURES:
+            arch = _ARCHITECTURES[word]
+        elif word in _BACKENDS:
+            target = _BACKENDS[word]
+        elif version := _VERSION.fullmatch(word):
+            # Before the back end, a version is the distribution's.
+            if target and target.backend in ("cuda", "rocm", "openvino"):
+                target = Target(target.backend, version[1])
+        elif target and word in ("fp16", "fp32"):
+            target = Target(target.backend, word)
+        else:
+            unknown |= word not in _SAY_NOTHING_NEW
+    if not (system and arch) or (unknown and not target):
+        return None
+    plain = Target("metal" if (system, arch) == ("macos", "arm64") else "cpu")
+    return Archive(name, match["tag"], system, arch, target or plain, bool(match["runtime"]), unknown)

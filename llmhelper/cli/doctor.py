@@ -1,0 +1,44 @@
+"""`doctor`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from llmhelper.cli.options import DEFAULT_NAME, Json, Name, Port, server_named
+from llmhelper.cli.output import line, reporting
+
+if TYPE_CHECKING:
+    from llmhelper.operations.doctor import Diagnosis
+
+_COLOURS = {"ok": "green", "warning": "yellow", "problem": "bold red"}
+
+
+def doctor(
+    profile: Annotated[
+        str | None, typer.Argument(help="A profile's name or path.", show_default="the last started, or demo")
+    ] = None,
+    name: Name = DEFAULT_NAME,
+    port: Port = None,
+    as_json: Json = False,
+) -> None:
+    """Check the hardware, drivers, libraries, disk and port, and give the cure for each problem.
+
+    Example: llmhelper doctor team.yaml
+    """
+    with reporting(as_json) as output:
+        from llmhelper.operations.doctor import diagnose
+
+        diagnosis = diagnose(server_named(name), profile, port, output.progress)
+        output.result(diagnosis, _view)
+    if not diagnosis.healthy:
+        raise typer.Exit(1)
+
+
+def _view(diagnosis: "Diagnosis") -> list[Text]:
+    lines = []
+    for each in diagnosis.findings:
+        lines.append(line((f"{each.level:<8} ", _COLOURS[each.level]), (f"{each.topic:<8} ", "dim"), each.message))
+        if each.cure:
+            lines.append(line((f"{'':<8} {'cure':<8} ", "cyan"), each.cure))
+    return lines

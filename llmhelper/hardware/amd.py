@@ -1,0 +1,50 @@
+"""AMD cards on Linux, from the amdgpu driver's files."""
+
+import os
+import re
+from pathlib import Path
+
+from llmhelper.findings import Finding
+from llmhelper.hardware import sysfs
+from llmhelper.hardware.device import Device, Survey
+
+PCI_VENDOR = 0x1002
+_APUS = re.compile(r"gfx(902|909|90c|1013|103[3567]|1103|115\d)")
+
+
+def survey(root: Path) -> Survey:
+    targets = _targets_by_card(root)
+    found: Survey = []
+    for card in sysfs.pci_cards(root, PCI_VENDOR):
+        if card.driver == "amdgpu":
+            found.append(_device(card, targets.get(card.folder.resolve(), "")))
+        else:
+            message = f"The AMD card at {card.address} has {card.driver or 'no driver'}, not amdgpu."
+            found.append(Finding("driver", "warning", message, "Load the amdgpu kernel module and its firmware."))
+    if targets and not os.access(root / "dev/kfd", os.R_OK | os.W_OK):
+        cure = "Join the `render` group. Give a container `--device /dev/kfd --device /dev/dri`."
+        found.append(Finding("driver", "warning", "ROCm needs /dev/kfd, which this user cannot open.", cure))
+    return found
+
+
+def _targets_by_card(root: Path) -> dict[Path, str]:
+    targets = {}
+    for node in root.glob("sys/class/kfd/kfd/topology/nodes/*"):
+        properties = dict(re.findall(r"^(\w+) (\d+)$", sysfs.read(node / "properties"), re.MULTILINE))
+        if version := int(properties.get("gfx_target_version", 0)):  # 0 is a CPU
+            card = root / f"sys/class/drm/renderD{properties.get('drm_render_minor')}/device"
+            targets[card.resolve()] = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
+    return targets
+
+
+def _device(card: sysfs.PciCard, target: str) -> Device:
+    integrated = _APUS.fullmatch(target) is not None
+
+    def memory(amount: str) -> int:
+        # A discrete card can reach host memory (GTT) too, but far too slowly to count.
+        pools = ("vram", "gtt") if integrated else ("vram",)
+        return sum(size for pool in pools for size in sysfs.numbers(card.folder / f"mem_info_{pool}_{amount}"))
+
+    name = sysfs.read(card.folder / "product_name") or f"AMD GPU at {card.address}"
+    total = memory("total") or None
+    return Device("amd", name, target, total, total and total - memory("used"), integrated)

@@ -1,0 +1,28 @@
+"""One accelerator, as its driver describes it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from llmhelper.findings import Finding
+from llmhelper.versions import Version
+
+Vendor = Literal["nvidia", "amd", "intel", "ascend", "apple", "qualcomm"]
+
+
+@dataclass(frozen=True)
+class Device:
+    vendor: Vendor
+    name: str
+    architecture: str = ""
+    """A compute capability (8.9), an AMD target (gfx1100) or an Ascend chip (910b)."""
+    total_memory: int | None = None
+    free_memory: int | None = None
+    integrated: bool = False
+    """Its memory is the host's."""
+    driver: Version = ()
+    newest_cuda: Version = ()
+    """The newest toolkit whose PTX this card's driver can compile."""
+
+
+Survey = list[Device | Finding]
+"""What one vendor's module found: devices that work, and what stands in the way of others."""

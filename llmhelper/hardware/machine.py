@@ -1,0 +1,45 @@
+"""All about a machine that decides which build suits it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmhelper.findings import Finding
+from llmhelper.hardware import amd, apple, ascend, intel, nvidia, runtimes, windows
+from llmhelper.hardware.device import Device, Survey, Vendor
+from llmhelper.hardware.system import System, detect_system
+from llmhelper.versions import Version
+
+
+@dataclass(frozen=True)
+class Machine:
+    system: System
+    devices: tuple[Device, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    rocm: Version = ()
+    runtimes: frozenset[str] = frozenset()
+    """The other back ends whose vendor's libraries are installed."""
+    is_here: bool = True
+    """False for a platform that is only asked about, of which nothing more is known."""
+
+    def made_by(self, vendor: Vendor) -> list[Device]:
+        return [device for device in self.devices if device.vendor == vendor]
+
+
+def detect_machine(root: Path = Path("/")) -> Machine:
+    system = detect_system()
+    found = _survey(system, root)
+    return Machine(
+        system=system,
+        devices=tuple(each for each in found if isinstance(each, Device)),
+        findings=tuple(each for each in found if isinstance(each, Finding)),
+        rocm=runtimes.rocm_version(root),
+        runtimes=runtimes.installed_runtimes(root),
+    )
+
+
+def _survey(system: System, root: Path) -> Survey:
+    if system.os == "macos":
+        return apple.survey()
+    if system.os == "windows":
+        return nvidia.survey(root) + windows.survey()
+    return [each for vendor in (nvidia, amd, intel, ascend) for each in vendor.survey(root)]

@@ -1,0 +1,46 @@
+"""Vendors' libraries that a build needs and does not bring along."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from llmhelper.hardware import sysfs
+from llmhelper.hardware.tools import output_of
+from llmhelper.versions import Version, parse_version
+
+# For each back end: a variable that its set-up script exports, and where the script is installed.
+_SETUP_SCRIPTS = {
+    "sycl": ("SETVARS_COMPLETED", ["opt/intel/oneapi/setvars.sh"]),
+    "cann": ("ASCEND_TOOLKIT_HOME", ["usr/local/Ascend/cann/set_env.sh", "usr/local/Ascend/ascend-toolkit/set_env.sh"]),
+    "openvino": ("INTEL_OPENVINO_DIR", ["opt/intel/openvino/setupvars.sh"]),
+}
+
+
+def rocm_folder(root: Path = Path("/")) -> Path:
+    return Path(os.environ.get("ROCM_PATH") or root / "opt/rocm")
+
+
+def rocm_version(root: Path) -> Version:
+    return parse_version(sysfs.read(rocm_folder(root) / ".info/version"))
+
+
+def installed_runtimes(root: Path) -> frozenset[str]:
+    return frozenset(
+        backend
+        for backend, (variable, scripts) in _SETUP_SCRIPTS.items()
+        if variable in os.environ or any((root / script).is_file() for script in scripts)
+    )
+
+
+def with_runtime(backend: str, environment: Mapping[str, str], root: Path = Path("/")) -> dict[str, str]:
+    """The environment as the vendor's set-up script leaves it. No service sources one by itself."""
+    variable, scripts = _SETUP_SCRIPTS.get(backend, ("", []))
+    script = next((root / each for each in scripts if (root / each).is_file()), None)
+    if script is None or variable in environment:
+        return dict(environment)
+    # A sourced script sees the shell's arguments, so they are cleared first.
+    source = 'script=$1; shift; source "$script" >/dev/null 2>&1; env -0'
+    listing = output_of("bash", "-c", source, "bash", script, environment=environment) or ""
+    return dict(environment) | {
+        name: value for name, _, value in (e.partition("=") for e in listing.split("\0")) if name
+    }

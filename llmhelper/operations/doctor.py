@@ -1,0 +1,177 @@
+"""Check all that a start depends on, and give the cure for each problem. Nothing is installed."""
+
+import ctypes
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmhelper.builds.libraries import cure_for_missing
+from llmhelper.builds.obtain import Supplier, resolve
+from llmhelper.builds.offer import Offer
+from llmhelper.builds.running import answer_to
+from llmhelper.builds.wanted import Wanted, with_target
+from llmhelper.errors import LlmhelperError
+from llmhelper.findings import Finding
+from llmhelper.hardware.device import Device
+from llmhelper.hardware.host import detect_host
+from llmhelper.hardware.machine import Machine
+from llmhelper.hardware.system import System
+from llmhelper.home import Home
+from llmhelper.models.locate import model_if_here
+from llmhelper.profile.catalog import DEFAULT_PROFILE, find_profile
+from llmhelper.profile.loader import load_profile
+from llmhelper.profile.schema import Profile
+from llmhelper.progress import Progress
+from llmhelper.server.address import check_can_listen
+from llmhelper.server.environment import server_environment
+from llmhelper.supervisor.client import ManagedServer, all_servers
+from llmhelper.units import GIB, format_size
+from llmhelper.versions import dotted
+
+_LEAST_DISK, _ROOMY_DISK = GIB, 20 * GIB
+# What upstream's Linux archives expect of the host.
+_HOST_LIBRARIES = ("libgomp.so.1", "libssl.so.3", "libcrypto.so.3")
+_BACKEND_LIBRARIES = {"vulkan": ("libvulkan.so.1",), "cuda": ("libcuda.so.1",)}
+_RUNTIMES = {"rocm": "ROCm", "sycl": "Intel's oneAPI Base Toolkit", "cann": "the CANN toolkit"}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    healthy: bool
+    system: System
+    devices: list[Device]
+    findings: list[Finding]
+
+
+def diagnose(server: ManagedServer, reference: str | None, port: int | None, progress: Progress) -> Diagnosis:
+    """With no profile named, it checks the one that this server ran last, or else the demo."""
+    home, record = server.home, server.record()
+    request = record.request if record and reference is None else None
+    profile = load_profile(find_profile(home, reference or (request.profile if request else DEFAULT_PROFILE)))
+    supplier = Supplier(home, server_environment(profile), progress)
+    machine = supplier.machine
+    findings = [
+        *_hardware(machine),
+        *_build(home, profile, supplier, progress),
+        *_disk(home),
+        _port(server, profile.host, port or (request and request.port) or profile.port),
+    ]
+    return Diagnosis(all(each.level != "problem" for each in findings), machine.system, list(machine.devices), findings)
+
+
+def _hardware(machine: Machine) -> Iterator[Finding]:
+    host = detect_host()
+    yield Finding("system", "ok", str(machine.system))
+    quota = f", of which this process may use {host.cpu_limit}" if host.cpu_limit else ""
+    yield Finding("cpu", "ok", f"{os.cpu_count()} logical CPUs{quota}")
+    limit = ", the limit of this cgroup" if host.memory_limited_by_cgroup else ""
+    yield Finding("memory", "ok", f"{format_size(host.free_memory)} free of {format_size(host.total_memory)}{limit}")
+    yield from (Finding("gpu", "ok", _described(device)) for device in machine.devices)
+    if not machine.devices:
+        yield Finding("gpu", "ok", "none found")
+    yield from machine.findings
+
+
+def _described(device: Device) -> str:
+    total, free = device.total_memory, device.free_memory
+    facts = [
+        device.name,
+        f"compute capability {device.architecture}" if device.vendor == "nvidia" else device.architecture,
+        total and (format_size(total) if free is None else f"{format_size(free)} free of {format_size(total)}"),
+        device.integrated and "shares the host's memory",
+        device.driver and f"driver {dotted(device.driver)}",
+        device.newest_cuda and f"CUDA {dotted(device.newest_cuda)}",
+    ]
+    return ", ".join(str(fact) for fact in facts if fact)
+
+
+def _build(home: Home, profile: Profile, supplier: Supplier, progress: Progress) -> Iterator[Finding]:
+    machine = supplier.machine
+    try:
+        model = model_if_here(home, profile)
+        architecture = model.architecture if model else None
+        if profile.binary:
+            build = supplier.for_profile(profile, architecture)
+        else:
+            wanted = supplier.moved(with_target(Wanted(profile.build, profile.target), machine), architecture)
+            yield Finding("target", "ok", f"{wanted.target}: {wanted.target_reason}")
+            resolution = resolve(home, wanted, machine, progress)
+            if resolution.installed is None:
+                resolution.require_tools()
+                offer = resolution.offer
+                yield from (Finding("source", "ok", f"passed over {each}") for each in resolution.passed_over)
+                yield Finding("build", "ok", f"a start will install {offer.name}: {resolution.reason}")
+                yield from _prerequisites(offer, machine)
+                return
+            build = supplier.probe(resolution.installed, wanted)
+        answer_to(build.binary, "--version", build.environment)  # a library may have gone since it was probed
+    except LlmhelperError as error:
+        yield Finding("build", "problem", error.message, error.remedy)
+        return
+    except OSError as error:
+        yield Finding("build", "problem", f"{error.filename}: {error.strerror}.", "Check permissions and disk space.")
+        return
+    sees = "".join(f"; it sees {gpu.name}, {gpu.description}" for gpu in build.gpus)
+    yield Finding("build", "ok", f"{build.label} runs{sees}")
+    yield from (Finding("build", "warning", warning) for warning in build.warnings)
+
+
+def _prerequisites(offer: Offer, machine: Machine) -> Iterator[Finding]:
+    backend = offer.target.backend
+    vendor = {"cuda": "nvidia", "rocm": "amd", "sycl": "intel", "cann": "ascend"}.get(backend)
+    if offer.target.uses_gpu and not any(vendor in (None, device.vendor) for device in machine.devices):
+        cure = "Install the card's driver, or set `target: auto`."
+        yield Finding("gpu", "problem", f"No device was found for the target {offer.target}.", cure)
+    if sys.platform != "linux" or offer.source != "release":
+        return
+    needed = (*_HOST_LIBRARIES, *_BACKEND_LIBRARIES.get(backend, ()))
+    if missing := [library for library in needed if not _loads(library)]:
+        yield Finding("library", "problem", f"This host lacks {', '.join(missing)}.", cure_for_missing(missing))
+    else:
+        yield Finding("library", "ok", ", ".join(needed))
+    if backend in _RUNTIMES and not (machine.rocm if backend == "rocm" else backend in machine.runtimes):
+        yield Finding("library", "problem", f"{offer.target} needs {_RUNTIMES[backend]}.", "Install it from its maker.")
+
+
+def _loads(library: str) -> bool:
+    try:
+        ctypes.CDLL(library)
+    except OSError:
+        return False
+    return True
+
+
+def _disk(home: Home) -> Iterator[Finding]:
+    cure = "Set LLMHELPER_HOME to another folder"
+    disks_seen = set()
+    for folder in dict.fromkeys([home.data, home.cache, home.state]):
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+            yield Finding("disk", "problem", f"{existing} is not a folder that this user can write.", f"{cure}.")
+        elif (disk := existing.stat().st_dev) not in disks_seen:
+            disks_seen.add(disk)
+            yield _free_space(folder, shutil.disk_usage(existing).free, cure)
+
+
+def _free_space(folder: Path, free: int, cure: str) -> Finding:
+    message = f"{format_size(free)} free for {folder}"
+    if free >= _ROOMY_DISK:
+        return Finding("disk", "ok", message)
+    cure += ", or free some space: models and snapshots take gigabytes."
+    return Finding("disk", "problem" if free < _LEAST_DISK else "warning", message, cure)
+
+
+def _port(server: ManagedServer, host: str, port: int) -> Finding:
+    for other in all_servers(server.home):
+        if (record := other.record()) and record.is_live and record.port == port:
+            if other.name == server.name:
+                return Finding("port", "ok", f"{port} is in use by this server")
+            return Finding("port", "problem", f"{port} is in use by the server {other.name!r}.", "Use `--port`.")
+    try:
+        check_can_listen(host, port)
+    except LlmhelperError as error:
+        return Finding("port", "problem", error.message, error.remedy)
+    return Finding("port", "ok", f"{port} on {host} is free")
