@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import xxhash
+
 from llmhelper.files import read_json, write_json
 from llmhelper.progress import Progress, silent
 from llmhelper.units import MIB
@@ -28,13 +30,25 @@ def stamp(path: Path) -> Stamp:
 
 
 def checksum(path: Path, progress: Progress = silent) -> str:
-    size, digest = path.stat().st_size, hashlib.sha256()
+    """Against accidents, at the speed of the disk. SHA-256 would take longer than the restore that it guards."""
+    digest = xxhash.xxh3_128()
+    _feed(path, digest.update, progress)
+    return digest.hexdigest()
+
+
+def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    _feed(path, digest.update, silent)
+    return digest.hexdigest()
+
+
+def _feed(path: Path, update: Callable[[bytes], None], progress: Progress) -> None:
+    size = path.stat().st_size
     with path.open("rb") as file:
-        while block := file.read(4 * MIB):
-            digest.update(block)
+        while block := file.read(MIB):
+            update(block)
             if size > _SLOW_TO_READ:
                 progress(f"Checksumming {path.name}", file.tell() / size)
-    return digest.hexdigest()
 
 
 def remembered(memo: Path, work_out: Callable[[], str]) -> str:
@@ -50,10 +64,10 @@ def remembered_checksum(path: Path, memos: Path, progress: Progress = silent) ->
     memo_path = memos / f"checksum-{digest_of(path.resolve())}.json"
     current = stamp(path)
     memo = read_json(memo_path)
-    if memo and memo.get("stamp") == current and "sha256" in memo:
-        return str(memo["sha256"])
+    if memo and memo.get("stamp") == current and "xxh3" in memo:
+        return str(memo["xxh3"])
     settled = time.time_ns() - current[-1] > _SETTLED_NS
     value = checksum(path, progress)
     if settled:
-        write_json(memo_path, {"stamp": current, "sha256": value})
+        write_json(memo_path, {"stamp": current, "xxh3": value})
     return value

@@ -15,7 +15,7 @@ from llmhelper.builds.install import Installer
 from llmhelper.builds.offer import remoteness
 from llmhelper.builds.shelf import Shelf
 from llmhelper.digests import checksum
-from llmhelper.files import replacing
+from llmhelper.files import locked, replacing
 from llmhelper.hardware.machine import detect_machine
 from llmhelper.home import Home
 from llmhelper.models import hub, smollm2
@@ -27,6 +27,17 @@ from tests.support.workspace import Workspace
 
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_xdist_auto_num_workers():
+    return min(len(os.sched_getaffinity(0)), 4) if hasattr(os, "sched_getaffinity") else 0
+
+
+def pytest_configure(config):
+    """Each worker gets CPUs of its own: servers with more threads than free cores crawl."""
+    if worker := getattr(config, "workerinput", None):
+        cpus = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, cpus[int(worker["workerid"].removeprefix("gw")) :: worker["workercount"]] or cpus)
 
 
 @pytest.fixture(scope="session")
@@ -69,9 +80,10 @@ def model(downloads, tokenizer):
     @functools.cache
     def model(kind, seed=0):
         path = downloads.models / f"{kind}-{seed}-{recipe}.gguf"
-        if not path.exists():
-            with replacing(path) as scratch:
-                models.write_model(scratch, kind, tokenizer, seed)
+        with locked(path.with_suffix(".lock")):
+            if not path.exists():
+                with replacing(path) as scratch:
+                    models.write_model(scratch, kind, tokenizer, seed)
         return path
 
     return model

@@ -9,7 +9,7 @@ import httpx
 
 from llmhelper.builds.github import GitHub
 from llmhelper.builds.offer import Asset
-from llmhelper.digests import checksum, digest_of
+from llmhelper.digests import digest_of, sha256
 from llmhelper.errors import LlmhelperError
 from llmhelper.files import private_folder
 from llmhelper.progress import Progress
@@ -53,7 +53,7 @@ def require_space(folder: Path, needed: int, purpose: str) -> None:
 
 
 def _flaw(asset: Asset, file: Path) -> str | None:
-    if asset.sha256 and (actual := checksum(file)) != asset.sha256:
+    if asset.sha256 and (actual := sha256(file)) != asset.sha256:
         return f"has the SHA-256 digest {actual}, where the release lists {asset.sha256}"
     if not asset.sha256 and asset.size not in (None, size := file.stat().st_size):
         return f"has {size:,} bytes, where the release lists {asset.size:,}"

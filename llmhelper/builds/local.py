@@ -11,7 +11,7 @@ from llmhelper.builds.offer import Asset, Offer
 from llmhelper.builds.recipe import make_recipe
 from llmhelper.builds.shelf import Installed
 from llmhelper.builds.wanted import Resolution, Wanted, with_target
-from llmhelper.digests import checksum
+from llmhelper.digests import sha256
 from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.hardware.machine import Machine
 
@@ -36,7 +36,7 @@ def _verified(files: Sequence[Path], digests: Sequence[str]) -> dict[Path, str]:
     for file in files:
         if not file.is_file():
             raise BadInputError(f"{file} is not a file.", "Give --archive the path of a .tar.gz or .zip.")
-    checksums = {file: checksum(file) for file in files}
+    checksums = {file: sha256(file) for file in files}
     expected = {digest.strip().lower().removeprefix("sha256:") for digest in digests}
     for file, actual in checksums.items():
         if expected and actual not in expected:

@@ -1,6 +1,6 @@
 """The snapshot store: slot files by key, checksummed, with one cap for the whole home.
 
-A snapshot is one file, `v1/KEY.SHA256.slot`, so a single rename publishes both it and its checksum.
+A snapshot is one file, `v1/KEY.CHECKSUM.slot`, so a single rename publishes both it and its checksum.
 """
 
 import os

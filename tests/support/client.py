@@ -1,4 +1,4 @@
-"""A client of llama-server that shares no code with llmhelper, so that it can check llmhelper's claims."""
+"""A client of llama-server that shares no HTTP code with llmhelper, so that it can check llmhelper's claims."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import httpx
 
+from llmhelper.hardware.host import detect_host
 from tests.support.workload import ROUTES, in_dialect
 
 
@@ -84,6 +85,8 @@ def free_port():
 def bare_server(binary, model, *flags):
     port = free_port()
     command = [binary, "--model", model, "--host", "127.0.0.1", "--port", str(port), *flags]
+    if threads := detect_host().cpu_limit:
+        command += ["--threads", str(threads)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             client = Client(f"http://127.0.0.1:{port}")
