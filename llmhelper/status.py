@@ -8,8 +8,26 @@ Method = Literal["restored", "read", "replayed", "kept"]
 
 
 @dataclass(frozen=True)
+class GpuBudget:
+    name: str
+    description: str
+    shared: bool
+    """Its memory is the host's, so these parts are within the host's too."""
+    layers: int
+    budget_mib: int
+    weights_mib: int
+    kv_mib: int
+    buffers_mib: int
+    headroom_mib: int
+
+    @property
+    def peak_mib(self) -> int:
+        return self.weights_mib + self.kv_mib + self.buffers_mib
+
+
+@dataclass(frozen=True)
 class MemoryBudget:
-    """`budget_mib`, less every other part, is what `cache_ram_mib` may be."""
+    """The host's pool: `budget_mib`, less every other part, is what `cache_ram_mib` may be."""
 
     budget_mib: int
     budget_source: str
@@ -22,6 +40,17 @@ class MemoryBudget:
     headroom_mib: int
     cache_ram_mib: int
     peak_host_mib: int
+    entry_mib: int = 0
+    """What a chat that fills the context takes in the cache."""
+    promised_mib: int = 0
+    """To this home's other servers; it is not in `budget_mib`."""
+    sized_by: str = "header"
+    gpus: list[GpuBudget] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> Self:
+        nested: dict[str, Any] = {"gpus": [GpuBudget(**gpu) for gpu in document.get("gpus", [])]}
+        return cls(**(document | nested))
 
 
 @dataclass(frozen=True)
@@ -92,7 +121,7 @@ class Status:
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Self:
         nested: dict[str, Any] = {
-            "memory": document["memory"] and MemoryBudget(**document["memory"]),
+            "memory": document["memory"] and MemoryBudget.from_json(document["memory"]),
             "prefixes": [PrefixStatus(**prefix) for prefix in document["prefixes"]],
             "reuse": Reuse(**document["reuse"]),
         }

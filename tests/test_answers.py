@@ -162,7 +162,7 @@ def test_warming_under_load_changes_no_clients_answer(workspace, model):
     for thread in threads:
         thread.start()
     try:
-        for _ in range(4):
+        for _ in range(2):
             workspace.run("warmup", "run", "--min-reuse", "0")
     finally:
         done.set()

@@ -268,6 +268,20 @@ def test_a_v2_ancestor_limits_memory_and_cpu(tmp_path):
     assert cgroup.cpu_quota(root) == 1.5
 
 
+def test_mapped_weights_are_not_free(tmp_path):
+    files = {
+        "proc/self/cgroup": "0::/",
+        "proc/self/mountinfo": "30 23 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw",
+        "sys/fs/cgroup/memory.max": 6 * GIB,
+        "sys/fs/cgroup/memory.current": 5 * GIB,
+        "sys/fs/cgroup/memory.stat": f"anon {GIB}\nactive_file {4 * GIB}\nfile_mapped {3 * GIB}",
+    }
+    assert cgroup.memory_limit(tree(tmp_path / "pod", files)).free == 2 * GIB
+
+    all_mapped = tree(tmp_path / "host", {"proc/meminfo": f"Mapped:   {2**40} kB\nShmem:      0 kB"})
+    assert detect_host(all_mapped).free_memory == 0
+
+
 def test_a_v1_container_sees_its_own_group_at_the_top(tmp_path):
     root = tree(
         tmp_path,

@@ -164,7 +164,8 @@ def test_two_starts_at_once_make_one_server(workspace, profile):
     assert first["pid"] == second["pid"]
 
 
-def test_named_servers_are_apart(workspace, profile):
+def test_named_servers_are_apart(workspace, model):
+    profile = workspace.profile(model("attention"), [small_chat()], memory="1GiB")
     first = workspace.json("start", profile)
     second = workspace.json("start", profile, "--name", "second", "--port", free_port())
 

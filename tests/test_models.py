@@ -51,7 +51,8 @@ def test_an_unknown_quantization_lists_the_choices():
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (b"", "not a GGUF"),
+        (b"", "is truncated"),
+        (b"PK\3\4", "not a GGUF"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"GGUF\3\0\0\0" + b"\xff" * 64, "truncated or damaged"),
     ],

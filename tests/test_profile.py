@@ -158,7 +158,9 @@ def test_the_profiles_commands(offline_workspace):
     made = as_json("profiles", "new", "demo", "--model", "my: model.gguf")
 
     assert made["settings"]["model"] == str(offline_workspace.folder / "my: model.gguf")
-    assert [(each["name"], each["shipped"]) for each in as_json("profiles", "list")] == [("demo", False)]
+    listed = as_json("profiles", "list")
+    assert [each["name"] for each in listed if not each["shipped"]] == ["demo"]
+    assert [each["error"] for each in listed] == [None] * 8
     assert "yours" in run("profiles").stdout
     assert "exists already" in run("profiles", "new", "demo", expect=2).stderr
     assert "is not a file" in run("profiles", "check", "demo", expect=2).stderr

@@ -13,7 +13,7 @@ from llmhelper.builds.build import Build
 from llmhelper.cache.identity import identify
 from llmhelper.cache.snapshots import Snapshots
 from llmhelper.cache.store import SnapshotStore
-from llmhelper.models.locate import Model
+from llmhelper.models.model import Model
 from llmhelper.profile.loader import load_profile
 from llmhelper.progress import silent
 
@@ -94,7 +94,7 @@ def test_the_key_follows_all_that_shapes_a_snapshot(offline_workspace):
 
     def key(build=build, context=4096, slots=4, inherited=(), **settings):
         profile = load_profile(offline_workspace.profile("shard1", **base | settings))
-        model = Model((files["shard1"], files["shard2"]), 0, None)
+        model = Model((files["shard1"], files["shard2"]), 0, None, None)
         plan = SimpleNamespace(context=context, slots=slots)
         return identify(
             profile, replace(build, environment=dict(inherited)), model, plan, folder / "memos", silent

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from llmhelper.builds.offer import TESTED_BUILD
 from llmhelper.profile.target import AUTO, Target
 from llmhelper.units import MIB
 
@@ -57,6 +58,14 @@ class Build:
     def pins_bypass_host_cache(self) -> bool:
         """True of b9222, and assumed of no build after the checkpoint flag changed its name."""
         return self.has("--checkpoint-every-n-tokens")
+
+    @property
+    def is_frugal(self) -> bool:
+        """It evicts before it saves a cache entry, and saves no more of a sliding layer than its window.
+
+        Known of the tested build and later ones. An unnumbered build is planned for as an old one.
+        """
+        return self.number >= TESTED_BUILD
 
     def flags_set_by(self, variable: str) -> list[str]:
         """The flags that an environment variable stands for."""

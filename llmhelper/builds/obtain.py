@@ -1,5 +1,6 @@
 """From a profile to a llama-server that runs, on its hardware and its model."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -59,6 +60,18 @@ class Supplier:
         if profile.target.backend == "auto" and not build.gpus and (best := choose_target(self.machine))[0].uses_gpu:
             return replace(build, warnings=(f"`binary` sees no GPU, though {best[1]}. Remove the key to use it.",))
         return build
+
+    def at_hand(self, profile: Profile, architecture: str) -> Build | None:
+        """The profile's build if it is installed and runs. No source is asked."""
+        with contextlib.suppress(LlmhelperError):
+            if profile.binary:
+                return self.for_profile(profile, None)
+            wanted = self.moved(with_target(Wanted(profile.build, profile.target), self.machine), architecture)
+            kept = first_fitting(self._shelf.chosen(wanted.purpose), wanted, self.machine)
+            found = from_shelf(self._shelf, wanted, self.machine)
+            if installed := found.installed if found else kept:
+                return self.probe(installed, wanted)
+        return None
 
     def obtain(self, asked: Wanted, architecture: str | None = None) -> Obtained:
         wanted = with_target(asked, self.machine)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from llmhelper.builds.build import Build
 from llmhelper.digests import Stamp, digest_of, remembered_checksum, stamp
-from llmhelper.models.locate import Model
-from llmhelper.models.shards import shard_names
+from llmhelper.models.model import Model
+from llmhelper.models.shards import shards_of
 from llmhelper.plan.plan import Plan
 from llmhelper.profile.schema import Profile
 from llmhelper.progress import Progress
@@ -44,7 +44,7 @@ def files_named_by(profile: Profile) -> list[Path]:
     for name in _possible_names([*arguments, *profile.env.values()]):
         with contextlib.suppress(OSError):  # most words are no file name, and some are too long for one
             path = profile.path.resolve().parent / name
-            found += [shard for each in shard_names(path.name) if (shard := path.parent / each).is_file()]
+            found += [shard for shard in shards_of(path) if shard.is_file()]
     return list(dict.fromkeys(found))
 
 

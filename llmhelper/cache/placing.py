@@ -37,10 +37,15 @@ class Placer:
         self._runway = stray_tokens(self._overshoot)
         self._filled: set[int] = set()
 
-    def place(self, prefix: Prefix, *, from_scratch: bool = False) -> Placement:
-        """Raises SlotTakenError if clients keep every slot busy."""
-        for _ in range(_ATTEMPTS):
-            slot = self._slots.claim()
+    def place(self, prefix: Prefix, *, from_scratch: bool = False, missed_in: Slot | None = None) -> Placement:
+        """Raises SlotTakenError if clients keep every slot busy.
+
+        A slot where a proof missed resembles the prefix but lacks its checkpoint. It would draw every such
+        chat away from a better one, so it is the slot to fill.
+        """
+        for attempt in range(_ATTEMPTS):
+            is_decoy = missed_in and not attempt and missed_in.number not in self._filled
+            slot = missed_in if missed_in and is_decoy else self._slots.claim()
             with contextlib.suppress(SlotTakenError):
                 method = self._fill(slot, prefix, from_scratch)
                 self._filled.add(slot.number)

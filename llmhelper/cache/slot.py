@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from llmhelper.cache.cuts import Tokens
 from llmhelper.cache.snapshots import Snapshots
-from llmhelper.plan.plan import SLOT_SIMILARITY, Plan
+from llmhelper.plan.flags import SLOT_SIMILARITY
+from llmhelper.plan.plan import Plan
 from llmhelper.server.api import RefusedError, ServerApi
 
 # Ordinary tokens in any vocabulary, and the start of no prompt. No two in a row are the same,
@@ -39,6 +40,11 @@ class Slots:
         """Those never used, and if asked, those that hold nothing of a client's."""
         states = self.api.slots()
         return [Slot(self, each.id) for each in states if not each.used or (including_ours and each.last_used_by_us)]
+
+    def last_used(self) -> "Slot | None":
+        """Where llmhelper's last request went, unless a client has been there since."""
+        ours = [each for each in self.api.slots() if each.last_used_by_us]
+        return Slot(self, max(ours, key=lambda each: each.task or 0).id) if ours else None
 
     def may_pin(self) -> bool:
         """Whether a real prompt may name its slot.

@@ -11,7 +11,7 @@ from llmhelper.cache.cuts import Prefix, Rendered, Tokens, find_prefixes, render
 from llmhelper.cache.placing import Placer
 from llmhelper.cache.proof import is_hit, prove
 from llmhelper.cache.setup import CacheSetup
-from llmhelper.cache.slot import Slots, SlotTakenError
+from llmhelper.cache.slot import Slot, Slots, SlotTakenError
 from llmhelper.cache.snapshots import Snapshots
 from llmhelper.digests import digest_of
 from llmhelper.progress import Progress
@@ -39,6 +39,7 @@ class _Attempt:
     proof: Usage = field(default_factory=lambda: Usage(0, 0))
     refusal: str | None = None
     crowded: bool = False
+    missed_in: Slot | None = None
 
     @property
     def hit(self) -> bool:
@@ -139,7 +140,7 @@ class Warmer:
         progress(f"Warming {attempt.prefix.name}")
         with _noting_refusal(attempt):
             try:
-                placement = placer.place(attempt.prefix, from_scratch=from_scratch)
+                placement = placer.place(attempt.prefix, from_scratch=from_scratch, missed_in=attempt.missed_in)
             except SlotTakenError:
                 attempt.crowded = True
             else:
@@ -153,6 +154,7 @@ class Warmer:
             with _noting_refusal(attempt):
                 attempt.proof = prove(self._api, attempt.prefix, leaves_checkpoints=self._needs_checkpoints)
                 attempt.tokens_read += attempt.proof.read
+                attempt.missed_in = None if attempt.hit else self._slots.last_used()
         return [attempt for attempt in _live(attempts) if not attempt.hit]
 
     def _report(self, attempt: _Attempt, prefix_count: int) -> PrefixStatus:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from llmhelper.cli import builds, doctor, lifecycle, observe, profiles, warmup
+from llmhelper.cli import builds, doctor, inspect, lifecycle, observe, profiles, warmup
 
 app = typer.Typer(
     help="Run stock llama-server so that no chat pays twice for the same prompt prefix.",
@@ -14,6 +14,7 @@ app = typer.Typer(
 )
 for command in (lifecycle.start, lifecycle.stop, lifecycle.restart, lifecycle.switch, observe.status, observe.logs):
     app.command()(command)
+app.command()(inspect.inspect)
 app.command()(doctor.doctor)
 app.add_typer(builds.app, name="builds")
 app.add_typer(warmup.app, name="warmup")

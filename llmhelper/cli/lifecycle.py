@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
+from llmhelper.cli.bars import budget_view
 from llmhelper.cli.options import DEFAULT_NAME, Json, Name, Port, ProfileArgument, server_named
 from llmhelper.cli.output import Output, line, reporting
-from llmhelper.cli.views import memory_view, started_view, status_view, warnings_view
+from llmhelper.cli.views import started_view, status_view, warnings_view
 from llmhelper.status import Status
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def start(
     profile: Annotated[
         str | None, typer.Argument(help="A profile's name, or the path of a YAML file.", show_default="demo")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the command line and the memory sum.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the command line and the memory budget.")] = False,
     foreground: Annotated[bool, typer.Option("--foreground", help="Stay attached until the server ends.")] = False,
     name: Name = DEFAULT_NAME,
     port: Port = None,
@@ -85,12 +86,12 @@ def _report(output: Output, status: Status) -> None:
 
 
 def _dry_run_view(run: "DryRun") -> list[Text]:
-    reasons = [line((f"  {flag.words[0]:<25} ", "cyan"), flag.reason) for flag in run.flags[1:] if flag.reason]
+    reasons = [line((f"  {flag.words[0]:<26} ", "cyan"), flag.reason) for flag in run.flags[1:]]
     return [
         line(shlex.join(run.command)),
         line(),
         *reasons,
         line(),
-        *memory_view(run.memory),
+        *budget_view(run.memory),
         *warnings_view(run.warnings),
     ]

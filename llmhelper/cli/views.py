@@ -61,6 +61,12 @@ def memory_view(memory: MemoryBudget) -> list[Text]:
         row("cache", format_size(memory.cache_ram_mib * MIB), f", {origin}:"),
         row("", (" - ".join([f"{memory.budget_mib:,} MiB {memory.budget_source}", *terms[:2]]), "dim")),
         row("", (f"- {' - '.join(terms[2:])} = {left:,}", "dim")),
+        *(
+            row(
+                "gpu", f"{gpu.name}, {gpu.description}: {gpu.layers} layers, {gpu.peak_mib:,} of {gpu.budget_mib:,} MiB"
+            )
+            for gpu in memory.gpus
+        ),
     ]
 
 

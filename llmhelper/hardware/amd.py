@@ -38,13 +38,13 @@ def _targets_by_card(root: Path) -> dict[Path, str]:
 
 
 def _device(card: sysfs.PciCard, target: str) -> Device:
-    integrated = _APUS.fullmatch(target) is not None
-
-    def memory(amount: str) -> int:
-        # A discrete card can reach host memory (GTT) too, but far too slowly to count.
-        pools = ("vram", "gtt") if integrated else ("vram",)
+    def memory(amount: str, *pools: str) -> int:
         return sum(size for pool in pools for size in sysfs.numbers(card.folder / f"mem_info_{pool}_{amount}"))
 
+    # A card can reach host memory (GTT) too, but far too slowly to count. And an APU that the firmware
+    # has given most of the memory is, for a plan, a card: the host no longer sees that part.
+    integrated = bool(_APUS.fullmatch(target)) and memory("total", "gtt") >= memory("total", "vram")
+    pools = ("vram", "gtt") if integrated else ("vram",)
     name = sysfs.read(card.folder / "product_name") or f"AMD GPU at {card.address}"
-    total = memory("total") or None
-    return Device("amd", name, target, total, total and total - memory("used"), integrated)
+    total = memory("total", *pools) or None
+    return Device("amd", name, target, total, total and total - memory("used", *pools), integrated)

@@ -42,8 +42,13 @@ def cpu_quota(root: Path) -> float | None:
 def _unreclaimable(folder: Path) -> int:
     used = numbers(folder / "memory.current") or numbers(folder / "memory.usage_in_bytes") or [0]
     stat = dict(re.findall(r"^(\w+) (\d+)$", read(folder / "memory.stat"), re.MULTILINE))
-    file_cache = sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("active_file", "inactive_file"))
-    return max(0, used[0] - file_cache)
+
+    def amount(*keys: str) -> int:
+        return sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in keys)
+
+    # Mapped files could be dropped, but they are some program's weights, and would be read again at once.
+    mapped = max(0, amount("file_mapped", "mapped_file") - amount("shmem", "unevictable"))
+    return max(0, used[0] - max(0, amount("active_file", "inactive_file") - mapped))
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:

@@ -1,12 +1,14 @@
 """The memory and CPUs that a server started now could use."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from llmhelper.hardware import cgroup
+from llmhelper.hardware import cgroup, sysfs
+from llmhelper.units import KIB
 
 
 @dataclass(frozen=True)
@@ -21,12 +23,19 @@ class Host:
 def detect_host(root: Path = Path("/")) -> Host:
     memory = psutil.virtual_memory()
     limit = cgroup.memory_limit(root)
+    available = max(0, memory.available - _mapped_files(root))
     return Host(
         total_memory=min(memory.total, limit.limit) if limit else memory.total,
-        free_memory=min(memory.available, limit.free) if limit else memory.available,
+        free_memory=min(available, limit.free) if limit else available,
         memory_limited_by_cgroup=limit is not None and limit.limit < memory.total,
         cpu_limit=_cpu_limit(root),
     )
+
+
+def _mapped_files(root: Path) -> int:
+    """Linux counts them as available, though a model's weights are mapped and needed for every token."""
+    kib = dict(re.findall(r"^(Mapped|Shmem|Mlocked): +(\d+) kB", sysfs.read(root / "proc/meminfo"), re.MULTILINE))
+    return max(0, int(kib.get("Mapped", 0)) - int(kib.get("Shmem", 0)) - int(kib.get("Mlocked", 0))) * KIB
 
 
 def _cpu_limit(root: Path) -> int | None:

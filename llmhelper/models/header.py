@@ -1,5 +1,6 @@
-"""Read a GGUF's metadata. `gguf.GGUFReader` takes seconds over a vocabulary, which this skips."""
+"""Read a GGUF's header, and no tensor. `gguf.GGUFReader` takes seconds over a vocabulary, which this skips."""
 
+import math
 import mmap
 import struct
 from dataclasses import dataclass
@@ -7,17 +8,33 @@ from pathlib import Path
 from typing import Any
 
 from llmhelper.errors import BadInputError
+from llmhelper.models.quantization import FORMATS
 
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 # Arrays of one value a layer are needed; vocabularies only by their length.
 _LONGEST_KEPT_ARRAY = 1024
+_MOST_DIMENSIONS = 4
+_USUAL_ALIGNMENT = 32
 _FETCH_AGAIN = "Download or copy it again."
 
 
 @dataclass(frozen=True)
 class SkippedArray:
     length: int
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    format: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Any]
+    tensors: list[Tensor]
 
 
 class _Cursor:
@@ -57,38 +74,52 @@ class _Cursor:
             return [self.scalar(_SCALARS[kind]) for _ in range(length)]
         return SkippedArray(length)
 
-    def tensor_offset(self) -> int:
-        self.string()
-        dimensions = self.scalar("I")
-        self.at += 8 * dimensions + 4
-        return int(self.scalar("Q"))
+    def tensor(self) -> tuple[int, str, int, int]:
+        """Its offset, name, format and number of values."""
+        name, dimensions = self.string(), self.scalar("I")
+        if dimensions > _MOST_DIMENSIONS:
+            raise struct.error
+        values = math.prod(self.scalar("Q") for _ in range(dimensions))
+        kind = self.scalar("I")
+        return self.scalar("Q"), name, kind, values
 
 
-def read_header(path: Path) -> dict[str, Any]:
+def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
             _check_magic(path, file.read(64))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _parse(_Cursor(data))
+                return _parse(path, _Cursor(data))
     except OSError as error:
         raise BadInputError(f"{path}: cannot read the model: {error.strerror}.", "Check its permissions.") from None
-    except (struct.error, KeyError, OverflowError):
+    except (struct.error, KeyError, OverflowError, TypeError):
         raise BadInputError(f"{path} is truncated or damaged.", _FETCH_AGAIN) from None
 
 
 def _check_magic(path: Path, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise BadInputError(f"{path} is a Git LFS pointer, not the model.", "Run `git lfs pull` in its repository.")
+    if b"GGUF".startswith(start):
+        raise BadInputError(f"{path} is truncated: it has {len(start)} bytes.", _FETCH_AGAIN)
     if not start.startswith(b"GGUF"):
         raise BadInputError(f"{path} is not a GGUF file.", "Point `model` at a .gguf file.")
 
 
-def _parse(cursor: _Cursor) -> dict[str, Any]:
+def _parse(path: Path, cursor: _Cursor) -> Header:
     _version, tensors, pairs = cursor.scalar("I"), cursor.scalar("Q"), cursor.scalar("Q")
     if max(tensors, pairs) > 1 << 20:
         raise struct.error
     metadata = {cursor.string(): cursor.value(cursor.scalar("I")) for _ in range(pairs)}
-    last_tensor = max((cursor.tensor_offset() for _ in range(tensors)), default=0)
-    if cursor.at + last_tensor > len(cursor.data):
-        raise struct.error
-    return metadata
+    entries = sorted(cursor.tensor() for _ in range(tensors))
+    start = cursor.at + -cursor.at % (metadata.get("general.alignment") or _USUAL_ALIGNMENT)
+    ends = [*(offset for offset, *_ in entries[1:]), len(cursor.data) - start]
+    # A format that is newer than this table reaches to the next tensor.
+    found = [
+        Tensor(name, known.name, known.size_of(values))
+        if (known := FORMATS.get(kind))
+        else Tensor(name, f"type {kind}", max(end - offset, 1))
+        for (offset, name, kind, values), end in zip(entries, ends, strict=False)
+    ]
+    if (needed := start + entries[-1][0] + found[-1].size if found else cursor.at) > len(cursor.data):
+        raise BadInputError(f"{path} is truncated: it has {len(cursor.data):,} of {needed:,} bytes.", _FETCH_AGAIN)
+    return Header(metadata, found)

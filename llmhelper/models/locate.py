@@ -1,6 +1,5 @@
 """From a profile's `model` to files on this disk."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from llmhelper.digests import digest_of
@@ -8,9 +7,8 @@ from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.files import locked, read_json, replacing, write_json
 from llmhelper.home import Home
 from llmhelper.models import hub
-from llmhelper.models.header import read_header
-from llmhelper.models.shape import Shape, shape_of
-from llmhelper.models.shards import shard_names
+from llmhelper.models.model import Model, read_model
+from llmhelper.models.shards import shards_of
 from llmhelper.profile.schema import Profile
 from llmhelper.profile.values import HubModel
 from llmhelper.progress import Progress, silent
@@ -18,35 +16,12 @@ from llmhelper.progress import Progress, silent
 DEMO_MODEL = HubModel("HuggingFaceTB/SmolLM2-135M-Instruct", None)
 
 
-@dataclass(frozen=True)
-class Model:
-    files: tuple[Path, ...]
-    weights_bytes: int
-    shape: Shape
-    architecture: str = ""
-
-
 def locate_model(home: Home, profile: Profile, progress: Progress) -> Model:
     path = _fetch(home, profile.model, progress) if isinstance(profile.model, HubModel) else profile.model
-    files = _shards(path)
-    for file in files:
-        if not file.is_file():
-            raise profile.error(
-                "model",
-                f"{file} is not a file." if file == path else f"the shard {file} is missing.",
-                "Give the path of a .gguf file, with any shards beside it, or hf:OWNER/REPO.",
-            )
-    metadata, *_ = [read_header(file) for file in files]
     try:
-        shape = shape_of(metadata)
-    except (KeyError, TypeError, ValueError):
-        shape = None
-    if shape is None or not shape.trained_context:
-        raise BadInputError(
-            f"{files[0]} does not describe a language model.",
-            "Point `model` at the model itself. A projector or an adapter goes in `args`.",
-        )
-    return Model(files, sum(file.stat().st_size for file in files), shape, str(metadata["general.architecture"]))
+        return read_model(path)
+    except BadInputError as error:
+        raise profile.error("model", error.message, error.remedy) from None
 
 
 def model_if_here(home: Home, profile: Profile) -> Model | None:
@@ -58,10 +33,6 @@ def model_if_here(home: Home, profile: Profile) -> Model | None:
 
 def _receipt(home: Home, model: HubModel) -> Path:
     return home.models / "receipts" / f"{digest_of(str(model))}.json"
-
-
-def _shards(path: Path) -> tuple[Path, ...]:
-    return tuple(path.parent / name for name in shard_names(path.name))
 
 
 def _fetch(home: Home, model: HubModel, progress: Progress) -> Path:
@@ -79,7 +50,7 @@ def _fetch(home: Home, model: HubModel, progress: Progress) -> Path:
 
 def _fetched(receipt: Path) -> Path | None:
     recorded = (read_json(receipt) or {}).get("path")
-    return Path(recorded) if recorded and all(file.is_file() for file in _shards(Path(recorded))) else None
+    return Path(recorded) if recorded and all(file.is_file() for file in shards_of(Path(recorded))) else None
 
 
 def _convert_demo(home: Home, progress: Progress) -> Path:

@@ -11,18 +11,37 @@ Kind = Literal["attention", "sliding", "hybrid", "recurrent"]
 _SLIDING_PERIODS = {
     "afmoe": 4,
     "cohere2": 4,
+    "cohere2moe": 4,
+    "exaone-moe": 4,
     "exaone4": 4,
     "gemma2": 2,
     "gemma3": 6,
     "gemma3n": 5,
     "gpt-oss": 2,
     "llama4": 4,
+    "lfm2": 0,
+    "mellum": 4,
     "olmo2": 4,
+    "plamo3": 8,
+    "smallthinker": 4,
 }
+_FULL_LAYER_FIRST = {"cohere2moe", "smallthinker"}
 _DEFAULT_WINDOWS = {"gemma2": 4096, "llama4": 8192}
 # Their headers may name a window that llama.cpp does not apply.
 _WINDOW_IGNORED = {"llama", "phi3", "qwen2", "qwen3"}
+_DRAFT_LAYERS_APART = {"qwen35", "qwen35moe", "step35", "hy_v3"}
+_ALL_RECURRENT = ("mamba", "rwkv", "arwkv")
+_MOST_LAYERS = 1024
 _F32 = 4
+
+
+@dataclass(frozen=True)
+class Layer:
+    values: int
+    """K and V values a token."""
+    slides: bool = False
+    state_bytes: int = 0
+    """The recurrent state of one sequence."""
 
 
 @dataclass(frozen=True)
@@ -32,14 +51,23 @@ class Shape:
     vocabulary: int
     embedding: int
     feed_forward: int
+    """The values that a token takes in a layer's feed-forward part, over all the experts that it uses."""
     heads: int
-    full_values: int
-    """K and V values a token, over the layers that see the whole context."""
+    layers: tuple[Layer, ...]
     window: int = 0
-    window_values: int = 0
-    """K and V values a token, over the sliding-window layers."""
-    state_bytes: int = 0
-    """The recurrent state of one sequence."""
+
+    @property
+    def full_values(self) -> int:
+        """Over the layers that see the whole context."""
+        return sum(layer.values for layer in self.layers if not layer.slides)
+
+    @property
+    def window_values(self) -> int:
+        return sum(layer.values for layer in self.layers if layer.slides)
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(layer.state_bytes for layer in self.layers)
 
 
 class _Header:
@@ -55,41 +83,80 @@ class _Header:
         value = self.get(key)
         return default if value is None else int(max(value) if isinstance(value, list) else value)
 
-    def per_layer(self, key: str, default: int = 0) -> list[int]:
+    def per_layer(self, key: str) -> list[int]:
         value = self.get(key)
-        return [int(each) for each in value] if isinstance(value, list) else [self.number(key, default)] * self.layers
+        listed = [int(each) for each in value] if isinstance(value, list) else [self.number(key)] * self.layers
+        return (listed + [0] * self.layers)[: self.layers]
 
 
 def shape_of(metadata: dict[str, Any]) -> Shape:
+    """Raises KeyError, TypeError or ValueError for what is no language model."""
     header = _Header(metadata)
-    heads, state = header.number("attention.head_count"), _layer_state_values(header)
-    kv_heads = header.per_layer("attention.head_count_kv", heads)
-    if state and (interval := header.number("full_attention_interval", _default_interval(header))):
-        kv_heads = [count if (layer + 1) % interval == 0 else 0 for layer, count in enumerate(kv_heads)]
-    head_size = header.number("embedding_length") // max(heads, 1)
-    per_head = header.number("attention.key_length", head_size) + header.number("attention.value_length", head_size)
+    if not 0 < header.layers <= _MOST_LAYERS:
+        raise ValueError(header.layers)
     window = _window(header)
-    sliding = _sliding_layers(header) if window else []
-    window_heads = sum(count for count, slides in zip(kv_heads, sliding, strict=False) if slides)
-    # Where every layer has attention too, as in Falcon-H1, every layer has a state.
-    recurrent_layers = kv_heads.count(0) or header.layers
+    layers = _layers(header, window)
+    attends, recurs = any(each.values for each in layers), any(each.state_bytes for each in layers)
+    slides = any(each.slides and each.values for each in layers)
     tokens = metadata.get("tokenizer.ggml.tokens")
+    in_experts = header.number("expert_feed_forward_length") * header.number("expert_used_count")
     return Shape(
-        kind=("hybrid" if any(kv_heads) else "recurrent") if state else "sliding" if window else "attention",
+        kind=("hybrid" if attends else "recurrent") if recurs else "sliding" if slides else "attention",
         trained_context=header.number("context_length"),
         vocabulary=tokens.length if isinstance(tokens, SkippedArray) else 0,
         embedding=header.number("embedding_length"),
-        feed_forward=header.number("feed_forward_length"),
-        heads=heads,
-        full_values=(sum(kv_heads) - window_heads) * per_head,
-        window=window,
-        window_values=window_heads * per_head,
-        state_bytes=state * recurrent_layers * _F32,
+        feed_forward=max(header.number("feed_forward_length"), in_experts),
+        heads=header.number("attention.head_count"),
+        layers=layers,
+        window=window if slides else 0,
     )
 
 
-def _default_interval(header: _Header) -> int:
-    return 4 if header.architecture in ("qwen3next", "qwen35", "qwen35moe") else 0
+def _layers(header: _Header, window: int) -> tuple[Layer, ...]:
+    """Follows `llama_model::create_memory`."""
+    heads = header.per_layer("attention.head_count")
+    kv_heads = heads if header.get("attention.head_count_kv") is None else header.per_layer("attention.head_count_kv")
+    state = _layer_state_values(header) * _F32
+    recurrent = _recurrent_layers(header, kv_heads) if state else [False] * header.layers
+    sliding = _sliding_layers(header) if window else [False] * header.layers
+    # The last layers may borrow an earlier one's KV, or serve only to draft tokens.
+    unused = header.number("attention.shared_kv_layers")
+    unused += header.number("nextn_predict_layers") if header.architecture in _DRAFT_LAYERS_APART else 0
+    both = header.architecture == "falcon-h1"
+    return tuple(
+        Layer(
+            values=0 if recurrent[n] and not both else kv_heads[n] * _head_values(header, heads[0], sliding[n]),
+            slides=sliding[n],
+            state_bytes=state if recurrent[n] or both else 0,
+        )
+        if n < header.layers - unused
+        else Layer(0)
+        for n in range(header.layers)
+    )
+
+
+def _head_values(header: _Header, heads: int, slides: bool) -> int:
+    usual = header.number("embedding_length") // max(heads or header.number("attention.head_count"), 1)
+    key, value = (header.number(f"attention.{part}_length", usual) for part in ("key", "value"))
+    if slides:
+        key, value = header.number("attention.key_length_swa", key), header.number("attention.value_length_swa", value)
+    # Latent attention keeps one compressed row that serves as both K and V.
+    if header.number("attention.key_length_mla"):
+        return key + (header.number("attention.indexer.key_length") if header.architecture == "deepseek32" else 0)
+    return key + value
+
+
+def _recurrent_layers(header: _Header, kv_heads: list[int]) -> list[bool]:
+    if header.get("attention.recurrent_layers") is not None:
+        return [bool(each) for each in header.per_layer("attention.recurrent_layers")]
+    usual_interval = 4 if header.architecture in ("qwen3next", "qwen35", "qwen35moe") else 0
+    if interval := header.number("full_attention_interval", usual_interval):
+        return [(layer + 1) % interval != 0 for layer in range(header.layers)]
+    if header.architecture.startswith("nemotron_h"):  # a layer is one of the three, never two
+        return [
+            not (count or size) for count, size in zip(kv_heads, header.per_layer("feed_forward_length"), strict=True)
+        ]
+    return [not count or header.architecture.startswith(_ALL_RECURRENT) for count in kv_heads]
 
 
 def _window(header: _Header) -> int:
@@ -101,10 +168,11 @@ def _window(header: _Header) -> int:
 def _sliding_layers(header: _Header) -> list[bool]:
     pattern = header.get("attention.sliding_window_pattern")
     if isinstance(pattern, list):
-        return [bool(slides) for slides in pattern]
+        return [bool(slides) for slides in header.per_layer("attention.sliding_window_pattern")]
     # With no pattern known, every other layer: fewer sliding layers than any known model has.
     period = int(pattern or _SLIDING_PERIODS.get(header.architecture, 2))
-    return [layer % period < period - 1 for layer in range(header.layers)]
+    full_layer = 0 if header.architecture in _FULL_LAYER_FIRST else period - 1
+    return [not period or layer % period != full_layer for layer in range(header.layers)]
 
 
 def _layer_state_values(header: _Header) -> int:

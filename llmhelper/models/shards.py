@@ -1,6 +1,7 @@
 """A model may be split into `NAME-00001-of-00003.gguf` and its siblings."""
 
 import re
+from pathlib import Path
 
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 
@@ -11,3 +12,7 @@ def shard_names(name: str) -> list[str]:
     if not match or not int(match["count"]):
         return [name]
     return [f"{match['stem']}-{n:05d}-of-{match['count']}.gguf" for n in range(1, int(match["count"]) + 1)]
+
+
+def shards_of(path: Path) -> tuple[Path, ...]:
+    return tuple(path.parent / name for name in shard_names(path.name))

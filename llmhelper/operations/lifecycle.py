@@ -1,16 +1,16 @@
 """Start, stop, restart and switch."""
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from llmhelper.errors import LlmhelperError
 from llmhelper.files import locked
 from llmhelper.home import Home
-from llmhelper.operations.prepare import make_launch, prepare, read_inputs
-from llmhelper.plan.plan import Flag
+from llmhelper.operations.prepare import make_launch, prepare, read_inputs, supply
+from llmhelper.plan.flags import Flag
 from llmhelper.profile.catalog import DEFAULT_PROFILE, find_profile, named_profiles
 from llmhelper.progress import Progress
 from llmhelper.server.address import check_can_listen
@@ -35,7 +35,7 @@ class DryRun:
 
 def dry_run(server: ManagedServer, profile: str | None, port: int | None, progress: Progress) -> DryRun:
     inputs = read_inputs(server.home, _request(server.home, profile, port))
-    prepared = prepare(server, inputs, progress)
+    prepared = prepare(server, supply(server.home, inputs, progress), progress)
     plan, folder = prepared.plan, str(inputs.profile.path.resolve().parent)
     return DryRun(
         inputs.profile.name, plan.command, folder, plan.flags, plan.slots, plan.context, plan.memory, prepared.warnings
@@ -49,7 +49,7 @@ def start(server: ManagedServer, profile: str | None, port: int | None, progress
         if (status := server.status()).running:
             _refuse_another(server, status, request, any_profile=profile is None)
         else:
-            spawn_supervisor(server.folder, lambda: _clear_the_way(server, request, progress))
+            spawn_supervisor(server.folder, _clearing_the_way(server, request, progress))
     return server.wait_until_ready(progress)
 
 
@@ -63,7 +63,8 @@ def run_in_foreground(
     with _exclusive(server, progress):
         if (status := server.status()).running:
             raise LlmhelperError(f"{status.profile!r} already runs at {status.url}.", "Run `llmhelper stop` first.")
-        launch = registered(_clear_the_way(server, request, progress), os.getpid())
+        with _clearing_the_way(server, request, progress) as planned:
+            launch = registered(planned, os.getpid())
     final = Supervisor(launch, progress).run(on_ready)
     if final.error:
         raise LlmhelperError(final.error, final.remedy or "")
@@ -83,7 +84,7 @@ def restart(server: ManagedServer, port: int | None, progress: Progress) -> Stat
         if record is None:
             raise LlmhelperError("No server has been started under this name.", "Run `llmhelper start PROFILE`.")
         request = Request(record.request.profile, record.request.host, port or record.request.port)
-        spawn_supervisor(server.folder, lambda: _clear_the_way(server, request, progress))
+        spawn_supervisor(server.folder, _clearing_the_way(server, request, progress))
     return server.wait_until_ready(progress)
 
 
@@ -94,7 +95,7 @@ def switch(server: ManagedServer, profile: str, port: int | None, progress: Prog
         record = server.record()
         if record and record.status.state != "stopped":
             request = Request(request.profile, record.host, port or record.port)
-        spawn_supervisor(server.folder, lambda: _clear_the_way(server, request, progress))
+        spawn_supervisor(server.folder, _clearing_the_way(server, request, progress))
     return server.wait_until_ready(progress)
 
 
@@ -124,13 +125,19 @@ def _refuse_another(server: ManagedServer, status: Status, request: Request, any
         )
 
 
-def _clear_the_way(server: ManagedServer, request: Request, progress: Progress) -> Launch:
-    """Whatever runs now is stopped last, once nothing else can be found wrong."""
+@contextmanager
+def _clearing_the_way(server: ManagedServer, request: Request, progress: Progress) -> Iterator[Launch]:
+    """Whatever runs now is stopped last, once nothing else can be found wrong.
+
+    No other server can plan until the block has put this one's promise on record.
+    """
     inputs = read_inputs(server.home, request)
     host, port = inputs.profile.host, inputs.profile.port
     record = server.record()
     port_is_ours = bool(record and record.port == port and record.server and record.server.alive)
     check_can_listen(host, 0 if port_is_ours else port)
-    launch = make_launch(server, request, prepare(server, inputs, progress), progress)
-    server.stop(progress)
-    return launch
+    supplies = supply(server.home, inputs, progress)
+    with locked(server.home.servers / ".plan.lock", progress):
+        launch = make_launch(server, request, prepare(server, supplies, progress), progress)
+        server.stop(progress)
+        yield launch

@@ -1,20 +1,25 @@
 """Everything that can be checked, fetched and decided before a server is touched."""
 
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 
 from llmhelper.builds.arguments import check_arguments
 from llmhelper.builds.build import Build
 from llmhelper.builds.obtain import Supplier
+from llmhelper.builds.sizing import ask_sizes
 from llmhelper.cache.bodies import Body, load_bodies
 from llmhelper.cache.identity import files_named_by, identify
 from llmhelper.cache.setup import CacheSetup
 from llmhelper.cache.store import SnapshotStore, configured_limit
-from llmhelper.hardware.host import detect_host
+from llmhelper.hardware.device import Device
 from llmhelper.home import Home
-from llmhelper.models.locate import Model, locate_model, model_if_here
-from llmhelper.plan.plan import Plan, make_plan
+from llmhelper.models.locate import locate_model, model_if_here
+from llmhelper.models.model import Model, read_companions
+from llmhelper.operations.room import measure_room
+from llmhelper.plan.demand import Demand
+from llmhelper.plan.plan import Plan, demand_of, make_plan
 from llmhelper.profile.arguments import value_of
 from llmhelper.profile.catalog import find_profile
 from llmhelper.profile.loader import load_profile
@@ -22,11 +27,14 @@ from llmhelper.profile.schema import Profile
 from llmhelper.progress import Progress
 from llmhelper.server.address import is_loopback, url_of
 from llmhelper.server.environment import api_key, server_environment
-from llmhelper.server.process import private_memory
 from llmhelper.status import Status
 from llmhelper.supervisor.client import ManagedServer
 from llmhelper.supervisor.launch import Launch
 from llmhelper.supervisor.record import Record, Request
+from llmhelper.units import KIB
+
+# glibc would keep evicted cache entries in its heap, where the plan does not count them.
+_RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(256 * KIB)}
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,16 @@ class Inputs:
     profile: Profile
     bodies: list[Body]
     api_key: str | None
+
+
+@dataclass(frozen=True)
+class Supplies:
+    """All that may take long to fetch."""
+
+    inputs: Inputs
+    build: Build
+    demand: Demand
+    devices: tuple[Device, ...]
 
 
 @dataclass(frozen=True)
@@ -71,8 +89,8 @@ def warmup_bodies(profile: Profile) -> list[Body]:
     return bodies
 
 
-def prepare(server: ManagedServer, inputs: Inputs, progress: Progress) -> Prepared:
-    home, profile = server.home, inputs.profile
+def supply(home: Home, inputs: Inputs, progress: Progress) -> Supplies:
+    profile = inputs.profile
     supplier = Supplier(home, server_environment(profile), progress)
     # A mistyped path should not cost an install, nor a mistyped flag a download.
     if (model := model_if_here(home, profile)) is None:
@@ -80,11 +98,16 @@ def prepare(server: ManagedServer, inputs: Inputs, progress: Progress) -> Prepar
         model = locate_model(home, profile, progress)
     build = supplier.for_profile(profile, model.architecture)
     check_arguments(build, profile)
-    host, record = detect_host(), server.record()
-    if record and record.server and record.server.alive:
-        host = replace(host, free_memory=min(host.total_memory, host.free_memory + private_memory(record.server.pid)))
-    extra_weights = sum(path.stat().st_size for path in files_named_by(profile))
-    plan = make_plan(profile, host, build, model, str(home.exchange(server.name)), extra_weights)
+    demand = demand_of(profile, build, model, read_companions(files_named_by(profile)))
+    return Supplies(inputs, build, demand, supplier.machine.devices if build.gpus else ())
+
+
+def prepare(server: ManagedServer, supplies: Supplies, progress: Progress) -> Prepared:
+    home, inputs, build, model = server.home, supplies.inputs, supplies.build, supplies.demand.model
+    progress("Planning memory")
+    room = measure_room(server, build, supplies.devices)
+    sizer = partial(ask_sizes, build, model.files, home.memos)
+    plan = make_plan(inputs.profile, room, build, supplies.demand, str(home.exchange(server.name)), sizer)
     return Prepared(inputs, build, model, plan)
 
 
@@ -118,7 +141,7 @@ def make_launch(server: ManagedServer, request: Request, prepared: Prepared, pro
         url=url,
         cache=CacheSetup(plan, profile.shared_until, identity, store, home.exchange(server.name)),
         bodies=inputs.bodies,
-        environment=prepared.build.environment,
+        environment=_RETURN_FREED_MEMORY | prepared.build.environment,
         api_key=inputs.api_key,
     )
 

@@ -1,125 +1,145 @@
 """Share out the host's memory: the cache gets what the model and the headroom leave."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
 
-from llmhelper.errors import LlmhelperError
-from llmhelper.hardware.host import Host
-from llmhelper.plan.footprint import Footprint
+from llmhelper.plan.demand import HOST, Demand, Usage
+from llmhelper.plan.offload import Offload, Offloader, gpu_headroom, usable_gpus
+from llmhelper.plan.room import Room
 from llmhelper.profile.schema import Profile
-from llmhelper.status import MemoryBudget
-from llmhelper.units import MIB, ceil_mib, format_size
+from llmhelper.status import GpuBudget, MemoryBudget
+from llmhelper.units import MIB, ceil_mib
 
 DEFAULT_CHECKPOINTS = 32
-_FEWER_CHECKPOINTS = (16, 8)
-_AUTO_SLOTS = (4, 3, 2, 1)
-_LLMHELPER_MIB = 100
+MOST_AUTO_SLOTS = 4
+# Warm-up leaves up to three for each cut, so fewer than eight is a last resort.
+_CHECKPOINT_COUNTS, _FEWEST_CHECKPOINTS = (DEFAULT_CHECKPOINTS, 16, 8), 4
+# Memory is tight when live checkpoints, which are seldom all there, would cost the cache more than this.
+_CHECKPOINT_SHARE = 1 / 8
+_LLMHELPER_MIB = 64
 _HEADROOM_FRACTION, _LEAST_HEADROOM_MIB, _MOST_HEADROOM_MIB = 0.1, 256, 16 * 1024
+# The server's code and heap; its tables for each token of the vocabulary; a GPU runtime's libraries.
+_SERVER_BYTES, _BYTES_PER_WORD, _GPU_RUNTIME_BYTES = 64 * MIB, 500, 512 * MIB
 
 
 @dataclass(frozen=True)
 class Layout:
     slots: int
     checkpoints: int
+    offload: Offload
     memory: MemoryBudget
-    warnings: tuple[str, ...] = ()
+    spare_mib: int
+    """What is left for the cache and the entry being saved; negative if the rest does not fit."""
+
+    @property
+    def fits(self) -> bool:
+        return self.spare_mib >= 0 and not self.offload.overfull
 
 
-@dataclass(frozen=True)
-class Demand:
-    footprint: Footprint
-    weights_bytes: int
-    context: int
-    on_gpu: bool
+def lay_out(profile: Profile, room: Room, demand: Demand) -> Layout:
+    """Checkpoints give way first, then slots, then GPU layers. If nothing fits, this is the smallest."""
+    options = []
+    for slots in [profile.slots] if profile.slots else range(MOST_AUTO_SLOTS, 0, -1):
+        option = _with_slots(profile, room, demand, slots)
+        if _is_roomy(profile, option, demand) and not option.offload.spills:
+            return option
+        options.append(option)
+    if profile.cache_ram is not None:  # it is too large whatever is given up, so nothing is
+        return next((each for each in options if each.fits and not each.offload.spills), options[-1])
+    return options[-1]
 
 
-def lay_out(profile: Profile, host: Host, demand: Demand) -> Layout:
-    budget_mib, source, warnings = _budget(profile, host)
-    checkpoint_counts = (
-        (DEFAULT_CHECKPOINTS, *_FEWER_CHECKPOINTS) if profile.checkpoints is None else (profile.checkpoints,)
-    )
-    options = [
-        Layout(slots, checkpoints, _divide(budget_mib, source, demand, slots, checkpoints))
-        for slots in ((profile.slots,) if profile.slots else _AUTO_SLOTS)
-        for checkpoints in checkpoint_counts
-    ]
-    # Unless the cache's size is given, a layout is roomy when the cache can hold one full chat.
-    roomy = (
-        option
-        for option in options
-        if option.memory.cache_ram_mib >= (option.memory.saving_mib if profile.cache_ram is None else profile.cache_ram)
-    )
-    layout = next(roomy, options[-1])
-    if not demand.footprint.checkpoint_bytes(demand.context):
-        layout = replace(layout, checkpoints=checkpoint_counts[0])
-    if (layout.slots, layout.checkpoints) != (options[0].slots, options[0].checkpoints):
-        warnings.append(
-            f"Memory is tight: planned for {layout.slots} slot(s) with {layout.checkpoints} checkpoints each."
-        )
-    memory = _with_cache(profile, layout.memory, demand, warnings)
-    return replace(layout, memory=memory, warnings=tuple(warnings))
+def _with_slots(profile: Profile, room: Room, demand: Demand, slots: int) -> Layout:
+    offload = Offloader(profile, demand, usable_gpus(profile, room.gpus), slots).best()
+    if profile.checkpoints is not None or not demand.checkpoint_bytes(demand.context):
+        count = DEFAULT_CHECKPOINTS if profile.checkpoints is None else profile.checkpoints
+        return _layout(profile, room, demand, slots, count, offload)
+    for count in _CHECKPOINT_COUNTS:
+        layout = _layout(profile, room, demand, slots, count, offload)
+        if _is_roomy(profile, layout, demand) and layout.memory.checkpoints_mib <= layout.spare_mib * _CHECKPOINT_SHARE:
+            return layout
+    if layout.spare_mib < 0 and slots == (profile.slots or 1):
+        return _layout(profile, room, demand, slots, _FEWEST_CHECKPOINTS, offload)
+    return layout
 
 
-def _budget(profile: Profile, host: Host) -> tuple[int, str, list[str]]:
-    free = "free in this cgroup" if host.memory_limited_by_cgroup else "free on this host"
-    if profile.memory is None:
-        return host.free_memory // MIB, free, []
-    share = profile.memory.size or int(host.total_memory * (profile.memory.fraction or 0))
-    if share <= host.free_memory:
-        return share // MIB, "in the profile's share", []
-    warning = f"`memory` allows {format_size(share)}, but only {format_size(host.free_memory)} is {free}."
-    return host.free_memory // MIB, free, [warning]
+def _is_roomy(profile: Profile, layout: Layout, demand: Demand) -> bool:
+    """Unless its size is given, the cache should hold a chat that fills the context."""
+    entry = layout.memory.entry_mib
+    cache = entry if profile.cache_ram is None else profile.cache_ram
+    return layout.fits and layout.spare_mib >= cache + _saving_mib(cache, entry, demand)
 
 
-def _divide(budget_mib: int, source: str, demand: Demand, slots: int, checkpoints: int) -> MemoryBudget:
-    """The sum for one layout; `cache_ram_mib` is negative if it does not fit."""
-    footprint, context = demand.footprint, demand.context
+def share_of(profile: Profile, room: Room) -> int | None:
+    """The profile's `memory` in bytes; None for `auto`."""
+    share = profile.memory
+    return (share.size or int(room.host.total_memory * (share.fraction or 0))) if share else None
+
+
+def _budget(profile: Profile, room: Room) -> tuple[int, str]:
+    share, host = share_of(profile, room), room.host
+    if share is not None and share <= host.free_memory:
+        return share // MIB, "in the profile's share"
+    where = "in this cgroup" if host.memory_limited_by_cgroup else "on this host"
+    return host.free_memory // MIB, f"free {where}" + (" beside the other servers" if room.neighbours else "")
+
+
+def _saving_mib(cache_mib: int, entry_mib: int, demand: Demand) -> int:
+    """Older builds copy an entry before they evict, and keep one even if it is over the limit."""
+    if demand.evicts_before_saving or not cache_mib:
+        return 0
+    return entry_mib + max(0, entry_mib - cache_mib)
+
+
+def _layout(profile: Profile, room: Room, demand: Demand, slots: int, checkpoints: int, offload: Offload) -> Layout:
+    budget_mib, source = _budget(profile, room)
+    in_host = reduce(Usage.plus, (offload.usage[gpu.name] for gpu in offload.gpus if gpu.shared), offload.usage[HOST])
+    runtime = _SERVER_BYTES + _BYTES_PER_WORD * demand.footprint.shape.vocabulary
+    runtime += _GPU_RUNTIME_BYTES if any(offload.layers) else demand.footprint.widened_matrix_bytes
     parts = {
-        "weights_mib": ceil_mib(demand.weights_bytes),
-        "kv_mib": ceil_mib(slots * footprint.slot_bytes(context)),
-        # Live checkpoints lie outside --cache-ram, and older builds save an entry before they evict one.
-        "checkpoints_mib": ceil_mib(slots * checkpoints * footprint.checkpoint_bytes(context)),
-        "saving_mib": ceil_mib(footprint.entry_bytes(context, checkpoints)),
-        "buffers_mib": ceil_mib(footprint.buffer_bytes(context)),
+        "weights_mib": ceil_mib(in_host.weights),
+        "kv_mib": ceil_mib(in_host.kv),
+        # Live checkpoints lie outside --cache-ram.
+        "checkpoints_mib": ceil_mib(slots * checkpoints * demand.checkpoint_bytes(demand.context)),
+        "buffers_mib": ceil_mib(in_host.buffers + runtime),
         "llmhelper_mib": _LLMHELPER_MIB,
     }
     headroom = min(max(int(budget_mib * _HEADROOM_FRACTION), _LEAST_HEADROOM_MIB), _MOST_HEADROOM_MIB)
-    return MemoryBudget(
+    spare = budget_mib - headroom - sum(parts.values())
+    entry = ceil_mib(demand.entry_bytes(demand.context, checkpoints))
+    cache = profile.cache_ram
+    if cache is None:
+        cache = max(0, spare - _saving_mib(entry, entry, demand))
+        cache = cache if cache + _saving_mib(cache, entry, demand) <= spare else 0
+    saving = _saving_mib(cache, entry, demand)
+    memory = MemoryBudget(
         budget_mib=budget_mib,
         budget_source=source,
+        saving_mib=saving,
         headroom_mib=headroom,
-        cache_ram_mib=budget_mib - headroom - sum(parts.values()),
-        peak_host_mib=budget_mib - headroom,
+        cache_ram_mib=cache,
+        peak_host_mib=sum(parts.values()) + saving + cache,
+        entry_mib=entry,
+        promised_mib=room.promised // MIB,
+        sized_by="llama-fit-params" if demand.corrections else "header",
+        gpus=list(_gpu_budgets(offload)),
         **parts,
     )
+    return Layout(slots, checkpoints, offload, memory, spare)
 
 
-def _with_cache(profile: Profile, memory: MemoryBudget, demand: Demand, warnings: list[str]) -> MemoryBudget:
-    left = memory.cache_ram_mib
-    cache = max(left, 0) if profile.cache_ram is None else profile.cache_ram
-    # With the cache off, no entry is ever saved.
-    saving = memory.saving_mib if cache else 0
-    room = left + memory.saving_mib - saving
-    if left + memory.saving_mib < 0:
-        _refuse_unless_on_gpu(profile, memory, demand, warnings)
-    elif cache > room:
-        warnings.append(
-            f"`cache_ram` is {cache:,} MiB, but only {max(left, 0):,} MiB is left: the host may run out of memory."
+def _gpu_budgets(offload: Offload) -> Iterator[GpuBudget]:
+    for gpu, layers in zip(offload.gpus, offload.layers, strict=True):
+        weights, kv, buffers = map(ceil_mib, offload.usage[gpu.name])
+        yield GpuBudget(
+            gpu.name,
+            gpu.description,
+            gpu.shared,
+            layers,
+            gpu.free // MIB,
+            weights,
+            kv,
+            buffers,
+            gpu_headroom(gpu) // MIB,
         )
-    elif profile.cache_ram is None and cache < memory.saving_mib:
-        warnings.append(f"Only {cache:,} MiB is left for the cache; a chat that fills the context will not fit in it.")
-    return replace(memory, cache_ram_mib=cache, saving_mib=saving, peak_host_mib=memory.peak_host_mib - room + cache)
-
-
-def _refuse_unless_on_gpu(profile: Profile, memory: MemoryBudget, demand: Demand, warnings: list[str]) -> None:
-    needed = memory.budget_mib - memory.cache_ram_mib - memory.saving_mib
-    shortfall = (
-        f"needs about {needed:,} MiB (weights {memory.weights_mib:,}, KV {memory.kv_mib:,}, checkpoints "
-        f"{memory.checkpoints_mib:,}, headroom {memory.headroom_mib:,}), and {memory.budget_mib:,} MiB is "
-        f"{memory.budget_source}"
-    )
-    if not demand.on_gpu:
-        raise LlmhelperError(
-            f"{profile.path}: this profile {shortfall}.",
-            "Lower `context` or `slots`, set `kv_type: q8_0`, choose a smaller quantization, or free some memory.",
-        )
-    warnings.append(f"This profile {shortfall}. The plan does not count GPU memory: set `slots` and `cache_ram`.")

@@ -1,5 +1,6 @@
 """From a YAML file to a `Profile`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import yaml
@@ -38,19 +39,28 @@ def load_profile(path: Path) -> Profile:
     _check_keys(path, lines)
     if "model" not in written:
         raise BadInputError(f"{path}: there is no model.", "Add `model: path/to.gguf` or `model: hf:OWNER/REPO`.")
-    origin = {"name": path.stem, "path": path, "lines": lines}
-    try:
-        profile = Profile.model_validate(written | origin, context={"folder": path.resolve().parent})
-    except ValidationError as error:
-        problems = [
-            f"{path}:{lines[str(key)]}: {key}: {problem['msg'].removeprefix('Value error, ')}"
-            for problem in error.errors()
-            for key in problem["loc"][:1]
-        ]
-        raise BadInputError("\n".join(problems)) from None
+    profile = _validated(written, path, lines)
     if profile.gateway:
         raise profile.error("gateway", "this version has no gateway.", "Set it to false.")
     return profile
+
+
+def profile_of(model: str, options: Mapping[str, str]) -> Profile:
+    """For a command that is given a model, with some of a profile's keys as options."""
+    return _validated({"model": model, **options}, Path(Path(model).name or "model"), {})
+
+
+def _validated(written: Mapping[str, Written], path: Path, lines: dict[str, int]) -> Profile:
+    origin = {"name": path.stem, "path": path, "lines": lines}
+    try:
+        return Profile.model_validate({**written, **origin}, context={"folder": path.resolve().parent})
+    except ValidationError as error:
+        problems = [
+            (f"{path}:{lines[key]}: " if lines else "") + f"{key}: {problem['msg'].removeprefix('Value error, ')}"
+            for problem in error.errors()
+            for key in map(str, problem["loc"][:1])
+        ]
+        raise BadInputError("\n".join(problems)) from None
 
 
 def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:

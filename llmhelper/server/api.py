@@ -30,8 +30,13 @@ class RefusedError(LlmhelperError):
 class SlotState:
     id: int
     busy: bool
-    used: bool
+    task: int | None
+    """The last that it ran. Numbers only rise."""
     last_used_by_us: bool
+
+    @property
+    def used(self) -> bool:
+        return self.task is not None
 
 
 class ServerApi:
@@ -109,7 +114,7 @@ class ServerApi:
             SlotState(
                 id=slot["id"],
                 busy=slot["is_processing"],
-                used="id_task" in slot,
+                task=slot.get("id_task"),
                 last_used_by_us=_OWN_TAG.items() <= slot.get("params", {}).items(),
             )
             for slot in self.get("/slots")

@@ -110,12 +110,14 @@ def describe_exit(status: int) -> str:
     return f"was ended by signal {-status} ({signal.strsignal(-status)})"
 
 
-def private_memory(pid: int) -> int:
-    """What ending this process would free. Its mapped weights count as free already."""
+def resident_memory(process: ProcessId | None) -> int:
+    """What ending it would free. Pages that two servers share count half for each."""
     import psutil
 
+    if process is None or not process.alive:
+        return 0
     try:
-        memory = psutil.Process(pid).memory_info()
+        found = psutil.Process(process.pid)
+        return int(found.memory_full_info().pss if sys.platform == "linux" else found.memory_info().rss)
     except psutil.Error:
         return 0
-    return int(memory.rss - getattr(memory, "shared", 0))

@@ -4,7 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,7 +21,7 @@ def registered(launch: Launch, supervisor_pid: int) -> Launch:
     return replace(launch, record=record)
 
 
-def spawn_supervisor(folder: Path, make_launch: Callable[[], Launch]) -> None:
+def spawn_supervisor(folder: Path, launching: AbstractContextManager[Launch]) -> None:
     """The child loads its code while the launch is made, and starts nothing until it is on record."""
     crash_log = private_folder(folder) / "supervisor.log"
     with open(crash_log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:
@@ -35,13 +35,14 @@ def spawn_supervisor(folder: Path, make_launch: Callable[[], Launch]) -> None:
         )
     assert child.stdin is not None
     try:
-        launch = make_launch()
+        with launching as launch:
+            launch = registered(launch, child.pid)
     except BaseException:
         child.kill()
         child.communicate()
         raise
     try:
         with child.stdin:
-            pickle.dump(registered(launch, child.pid), child.stdin)
+            pickle.dump(launch, child.stdin)
     except BrokenPipeError:
         raise LlmhelperError("The supervisor could not start.", f"See {crash_log}.") from None

@@ -1,0 +1,39 @@
+"""Ask llama-fit-params what a model would take on each device. It loads no weights."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from llmhelper.builds.build import Build
+from llmhelper.builds.running import run
+from llmhelper.digests import digest_of, remembered, stamp
+from llmhelper.errors import LlmhelperError
+
+_ROW = re.compile(r"^(\S+) (\d+) (\d+) (\d+) *$", re.MULTILINE)
+
+Sizes = dict[str, tuple[int, int, int]]
+"""For each device and for `Host`: MiB of weights, of KV and state, and of buffers."""
+
+
+def ask_sizes(build: Build, files: Sequence[Path], memos: Path, arguments: Sequence[str]) -> Sizes | None:
+    """None where the build lacks the tool, or the tool fails: the header's estimate then stands."""
+    server = build.binary.resolve()
+    tool = server.with_name(f"llama-fit-params{'.exe' if server.suffix == '.exe' else ''}")
+    if not tool.is_file():
+        return None
+
+    def ask() -> str:
+        result = run(tool, ["--model", str(files[0]), *arguments, "--fit-print", "on"], build.environment)
+        if result.returncode:
+            raise LlmhelperError(result.stdout)  # not worth remembering: a busy GPU can cause it
+        return "\n".join(row[0] for row in _ROW.finditer(result.stdout))
+
+    variables = {name: value for name, value in build.environment.items() if name.startswith(("LLAMA_ARG_", "GGML_"))}
+    devices = [(gpu.name, gpu.description) for gpu in build.gpus]
+    key = digest_of([list(map(stamp, (tool, *build.code_files, *files))), arguments, variables, devices])
+    try:
+        rows = _ROW.findall(remembered(memos / f"sizes-{key}.json", ask))
+    except LlmhelperError:
+        return None
+    sizes = {name: (int(weights), int(kv), int(buffers)) for name, weights, kv, buffers in rows}
+    return sizes if "Host" in sizes else None

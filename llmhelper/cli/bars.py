@@ -1,0 +1,62 @@
+"""A memory budget as a bar for each pool."""
+
+from itertools import accumulate, pairwise
+
+from rich.text import Text
+
+from llmhelper.cli.output import line
+from llmhelper.status import GpuBudget, MemoryBudget
+
+_WIDTH = 72
+# A letter as well as a colour, so that a bar can be read in a log.
+_MARKS = {
+    "weights": ("W", "blue"),
+    "KV and state": ("K", "magenta"),
+    "buffers": ("B", "cyan"),
+    "live checkpoints": ("P", "yellow"),
+    "one entry being saved": ("S", "red"),
+    "llmhelper": ("L", "white"),
+    "cache": ("C", "green"),
+    "headroom": ("-", "bright_black"),
+    "unused": (".", "bright_black"),
+}
+
+
+def budget_view(memory: MemoryBudget) -> list[Text]:
+    title = "unified memory" if any(gpu.shared for gpu in memory.gpus) else "host memory"
+    parts = _model_parts(memory) | {
+        "live checkpoints": memory.checkpoints_mib,
+        "one entry being saved": memory.saving_mib,
+        "llmhelper": memory.llmhelper_mib,
+        "cache": memory.cache_ram_mib,
+        "headroom": memory.headroom_mib,
+    }
+    facts = f"{memory.budget_mib:,} MiB {memory.budget_source}; at most {memory.peak_host_mib:,} MiB will be used"
+    lines = _pool(title, facts, memory.budget_mib, parts)
+    for gpu in memory.gpus:
+        limit = "of that may go to the GPU" if gpu.shared else "free"
+        facts = f"{gpu.description}, {gpu.layers} layers; {gpu.budget_mib:,} MiB {limit}"
+        lines += _pool(gpu.name, facts, gpu.budget_mib, _model_parts(gpu) | {"headroom": gpu.headroom_mib})
+    origin = "the model's header" if memory.sized_by == "header" else memory.sized_by
+    return [*lines, line((f"  Sizes are from {origin}.", "dim"))]
+
+
+def _model_parts(pool: MemoryBudget | GpuBudget) -> dict[str, int]:
+    return {"weights": pool.weights_mib, "KV and state": pool.kv_mib, "buffers": pool.buffers_mib}
+
+
+def _pool(title: str, facts: str, budget: int, parts: dict[str, int]) -> list[Text]:
+    parts = {name: size for name, size in (parts | {"unused": budget - sum(parts.values())}).items() if size > 0}
+    total = sum(parts.values()) or 1
+    edges = [0, *(round(_WIDTH * size / total) for size in accumulate(parts.values()))]
+    bar = [
+        (_MARKS[name][0] * (end - start), _style(name))
+        for name, (start, end) in zip(parts, pairwise(edges), strict=True)
+    ]
+    legend = [line("    ", (_MARKS[name][0], _style(name)), f" {size:>9,} MiB  {name}") for name, size in parts.items()]
+    return [line("  ", (title, "bold"), f": {facts}"), line("  [", *bar, "]"), *legend, line()]
+
+
+def _style(name: str) -> str:
+    mark, colour = _MARKS[name]
+    return f"black on {colour}" if mark.isalpha() else colour

@@ -1,0 +1,105 @@
+"""`inspect`."""
+
+import textwrap
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from llmhelper.cli.options import DEFAULT_NAME, Json, Name, server_named
+from llmhelper.cli.output import line, reporting
+from llmhelper.cli.views import row, warnings_view
+from llmhelper.units import MIB, format_size
+
+if TYPE_CHECKING:
+    from llmhelper.operations.inspect import Inspection
+
+_PROSE_WIDTH = 68
+
+
+def inspect(
+    subject: Annotated[str, typer.Argument(metavar="PROFILE|MODEL", help="A profile, a GGUF file or hf:OWNER/REPO.")],
+    context: Annotated[str | None, typer.Option("--context", help="Tokens for one slot, such as 32k.")] = None,
+    kv_type: Annotated[str | None, typer.Option("--kv-type", help="f16, q8_0, ...")] = None,
+    chat: Annotated[
+        str | None, typer.Option("--chat-tokens", help="The length of the chats to count.", show_default="10,000")
+    ] = None,
+    name: Name = DEFAULT_NAME,
+    as_json: Json = False,
+) -> None:
+    """Explain a model: how it can be reused, and what that costs in memory.
+
+    Example: llmhelper inspect model.gguf --kv-type q8_0 --chat-tokens 20k
+    """
+    with reporting(as_json) as output:
+        from llmhelper.operations import inspect as operation
+
+        settings = {key: value for key, value in (("context", context), ("kv_type", kv_type)) if value is not None}
+        output.result(operation.inspect(server_named(name), subject, settings, chat, output.progress), _view)
+
+
+def _view(found: "Inspection") -> list[Text]:
+    article = "an" if found.kind == "attention" else "a"
+    trained = f", trained on {found.trained_context:,} tokens" if found.trained_context else ""
+    files = f" in {len(found.files)} files" if len(found.files) > 1 else ""
+    beside = f", and {format_size(found.companion_bytes)} beside them" if found.companion_bytes else ""
+    return [
+        line((found.model, "bold"), f" is {article} ", (found.kind, "bold cyan"), " model"),
+        *_prose("reuse", found.meaning),
+        row("model", f"{found.architecture}, {found.layers} layers{trained}"),
+        row("weights", f"{format_size(found.weights_bytes)} of {found.quantization}{files}{beside}"),
+        *_sizes(found),
+        *_steps(found),
+        *_template(found),
+        *warnings_view(found.warnings),
+    ]
+
+
+def _prose(label: str, text: str, style: str = "") -> list[Text]:
+    return [row("" if n else label, (part, style)) for n, part in enumerate(textwrap.wrap(text, _PROSE_WIDTH))]
+
+
+def _sizes(found: "Inspection") -> list[Text]:
+    lines = [row("token", f"{found.kv_bytes_per_token:,} bytes of {found.kv_type} KV")]
+    if found.window:
+        lines.append(row("", f"and {found.window_bytes_per_token:,} more while within the window of {found.window:,}"))
+    state = f", with {format_size(found.state_bytes)} of state" if found.state_bytes else ""
+    lines.append(row("slot", f"{format_size(found.slot_bytes)} for {found.context:,} tokens{state}"))
+    chat = f"a chat of {found.chat_tokens:,} tokens takes up to {format_size(found.chat_bytes)}"
+    if found.cache_ram_mib is None:
+        return [*lines, row("cache", chat)]
+    holds = f"{format_size(found.cache_ram_mib * MIB)} here, enough for {found.chats_in_cache:,} chats or more:"
+    return [*lines, row("cache", holds), row("", chat)]
+
+
+def _steps(found: "Inspection") -> list[Text]:
+    if not found.min_steps:
+        return [row("steps", "this model needs no checkpoints, so --checkpoint-min-step is free")]
+    header = f"{'min step':>8}  {'checkpoints':>11}  {'memory':>10}  {'read again':>10}"
+    return [
+        *_prose(
+            "steps",
+            f"A checkpoint takes {format_size(found.checkpoint_bytes)}. One within --checkpoint-min-step of "
+            "an earlier one is dropped, so for such a chat it costs at most:",
+        ),
+        row("", (header, "dim")),
+        *(
+            row(
+                "",
+                f"{each.min_step:>8,}  {each.checkpoints:>11}  {format_size(each.checkpoint_bytes):>10}  "
+                f"{each.reread_tokens:>10,}",
+                ("  planned" if each.planned else "", "cyan"),
+            )
+            for each in found.min_steps
+        ),
+    ]
+
+
+def _template(found: "Inspection") -> list[Text]:
+    if found.template_habits is None:
+        return [row("template", ("not examined" + ("" if found.build else ": no build is installed"), "dim"))]
+    return [
+        text
+        for habit in found.template_habits
+        for text in _prose("template", habit.meaning, "yellow" if habit.defeats_reuse else "")
+    ]

@@ -1,0 +1,99 @@
+"""What the headers of a model's files say, and those of the files loaded beside it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llmhelper.errors import BadInputError
+from llmhelper.models.header import read_header
+from llmhelper.models.quantization import quantization_of
+from llmhelper.models.shape import Shape, shape_of
+from llmhelper.models.shards import shards_of
+from llmhelper.models.weights import Weights, weights_of
+
+
+@dataclass(frozen=True)
+class Model:
+    files: tuple[Path, ...]
+    weights_bytes: int
+    """The size of its files."""
+    shape: Shape
+    weights: Weights
+    architecture: str = ""
+    quantization: str = "unknown"
+    template: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Companions:
+    projector_bytes: int = 0
+    adapter_bytes: int = 0
+    draft: Model | None = None
+
+    @property
+    def weights_bytes(self) -> int:
+        return self.projector_bytes + self.adapter_bytes + (self.draft.weights_bytes if self.draft else 0)
+
+
+class NoLanguageModelError(BadInputError):
+    pass
+
+
+def read_model(path: Path) -> Model:
+    files = shards_of(path)
+    for file in files:
+        if not file.is_file():
+            raise BadInputError(
+                f"{file} is not a file." if file == path else f"the shard {file} is missing.",
+                "Give the path of a .gguf file, with any shards beside it, or hf:OWNER/REPO.",
+            )
+    headers = [read_header(file) for file in files]
+    metadata, tensors = headers[0].metadata, [tensor for header in headers for tensor in header.tensors]
+    if isinstance(count := metadata.get("split.count"), int) and count > len(files):
+        raise BadInputError(
+            f"{path} is one shard of {count}, and the others are missing.",
+            f"Keep the shards together under their own names, NAME-00001-of-{count:05d}.gguf and so on.",
+        )
+    try:
+        shape = shape_of(metadata)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise NoLanguageModelError(
+            f"{files[0]} does not describe a language model.",
+            "Name the model itself. A projector or an adapter goes in a profile's `args`.",
+        ) from None
+    by_format: Counter[str] = Counter()
+    for tensor in tensors:
+        by_format[tensor.format] += tensor.size
+    template = metadata.get("tokenizer.chat_template.tool_use") or metadata.get("tokenizer.chat_template")
+    return Model(
+        files=files,
+        weights_bytes=sum(file.stat().st_size for file in files),
+        shape=shape,
+        weights=weights_of(tensors, len(shape.layers)),
+        architecture=str(metadata["general.architecture"]),
+        quantization=quantization_of(metadata.get("general.file_type"), by_format),
+        template=template if isinstance(template, str) else None,
+    )
+
+
+def read_companions(files: Iterable[Path]) -> Companions:
+    """Told apart by their headers, since many flags and variables can name them."""
+    projector, adapters, draft = 0, 0, None
+    for path in (file for file in files if file == shards_of(file)[0] and is_gguf(file)):
+        try:
+            draft = read_model(path)
+        except NoLanguageModelError:
+            if read_header(path).metadata.get("general.architecture") == "clip":
+                projector += path.stat().st_size
+            else:
+                adapters += path.stat().st_size
+    return Companions(projector, adapters, draft)
+
+
+def is_gguf(path: Path) -> bool:
+    """By its name, even if it is damaged, or by its start: some downloaders keep models under a hash."""
+    if path.suffix.lower() == ".gguf" or not path.is_file():
+        return path.suffix.lower() == ".gguf"
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"

@@ -1,0 +1,204 @@
+"""Explain a model, and what the cache can do for it here. Only headers are read."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmhelper.builds.build import Build
+from llmhelper.builds.obtain import Supplier
+from llmhelper.builds.offer import TESTED_BUILD
+from llmhelper.cache.habits import Habit, habit_named, habit_names
+from llmhelper.cache.identity import files_named_by
+from llmhelper.digests import digest_of, remembered
+from llmhelper.errors import BadInputError, LlmhelperError
+from llmhelper.home import Home
+from llmhelper.models.locate import locate_model
+from llmhelper.models.model import Model, is_gguf, read_companions, read_model
+from llmhelper.models.quantization import is_coarse
+from llmhelper.operations.room import measure_room
+from llmhelper.plan.demand import Demand
+from llmhelper.plan.flags import min_step
+from llmhelper.plan.memory import DEFAULT_CHECKPOINTS
+from llmhelper.plan.plan import Plan, demand_of, make_plan
+from llmhelper.profile.arguments import value_of
+from llmhelper.profile.catalog import find_profile
+from llmhelper.profile.loader import load_profile, profile_of
+from llmhelper.profile.schema import Profile
+from llmhelper.progress import Progress
+from llmhelper.server.environment import server_environment
+from llmhelper.server.renderer import rendering
+from llmhelper.supervisor.client import ManagedServer
+from llmhelper.units import MIB, parse_count
+
+_USUAL_CHAT_TOKENS = 10_000
+_STEPS = (256, 1024, 8192)
+_MEANINGS = {
+    "attention": "A cached prompt can be cut back to any token, so two chats share all that they have in common.",
+    "sliding": "Most layers keep only a window of recent tokens. A cached prompt can be cut back about one window, "
+    "and further only to a checkpoint, so llmhelper plants one where two prompts part.",
+    "hybrid": "Some layers keep a running state that cannot be cut back. A chat reuses another's prefix only from a "
+    "checkpoint, so one is needed where two prompts part; llmhelper plants it there.",
+    "recurrent": "Every layer keeps a running state that cannot be cut back. A chat reuses another's prefix only from "
+    "a checkpoint, so one is needed where two prompts part; llmhelper plants it there.",
+}
+_ASSUMED_BUILD = Build(Path("llama-server"), f"b{TESTED_BUILD}", "", (), {}, number=TESTED_BUILD)
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """At most, for one chat. `reread_tokens` is what a chat loses whose own checkpoint fell to an earlier one."""
+
+    min_step: int
+    checkpoints: int
+    checkpoint_bytes: int
+    reread_tokens: int
+    planned: bool
+
+
+@dataclass(frozen=True)
+class Inspection:
+    model: str
+    files: list[str]
+    architecture: str
+    kind: str
+    meaning: str
+    layers: int
+    trained_context: int
+    quantization: str
+    weights_bytes: int
+    companion_bytes: int
+    kv_type: str
+    kv_bytes_per_token: int
+    window: int
+    window_bytes_per_token: int
+    state_bytes: int
+    checkpoint_bytes: int
+    context: int
+    slot_bytes: int
+    chat_tokens: int
+    chat_bytes: int
+    cache_ram_mib: int | None
+    chats_in_cache: int | None
+    min_steps: list[StepCost]
+    build: str | None
+    template_habits: list[Habit] | None
+    warnings: list[str]
+
+
+def inspect(
+    server: ManagedServer, reference: str, settings: dict[str, str], chat: str | None, progress: Progress
+) -> Inspection:
+    """`settings` override the profile's, and `chat` is the length of the chats to count."""
+    home = server.home
+    profile, model = _subject(home, reference, settings, progress)
+    supplier = Supplier(home, server_environment(profile), progress)
+    build = supplier.at_hand(profile, model.architecture)
+    assumed = build or _ASSUMED_BUILD
+    demand = demand_of(profile, assumed, model, read_companions(files_named_by(profile)))
+    warnings = list(_quantization_warnings(model))
+    plan: Plan | None = None
+    try:
+        room = measure_room(server, assumed, supplier.machine.devices if assumed.gpus else ())
+        plan = make_plan(profile, room, assumed, demand, "", sizer=lambda arguments: None)
+        warnings += plan.warnings
+    except LlmhelperError as error:
+        warnings.append(f"{error.message} {error.remedy}")
+    tokens, shape, footprint = _chat_tokens(chat, demand.context), model.shape, demand.footprint
+    most = plan.checkpoints if plan else DEFAULT_CHECKPOINTS
+    steps = [_step_cost(step, profile, demand, tokens, most) for step in sorted({*_STEPS, min_step(profile)})]
+    chat_bytes = demand.entry_bytes(tokens, next(each.checkpoints for each in steps if each.planned))
+    return Inspection(
+        model=str(profile.model),
+        files=[str(file) for file in model.files],
+        architecture=model.architecture,
+        kind=shape.kind,
+        meaning=_MEANINGS[shape.kind],
+        layers=len(shape.layers),
+        trained_context=shape.trained_context,
+        quantization=model.quantization,
+        weights_bytes=model.weights_bytes,
+        companion_bytes=demand.companions.weights_bytes,
+        kv_type=profile.kv_type,
+        kv_bytes_per_token=footprint.kv_bytes(shape.full_values),
+        window=shape.window,
+        window_bytes_per_token=footprint.kv_bytes(shape.window_values),
+        state_bytes=shape.state_bytes,
+        checkpoint_bytes=demand.checkpoint_bytes(demand.context),
+        context=demand.context,
+        slot_bytes=footprint.slot_bytes(demand.context),
+        chat_tokens=tokens,
+        chat_bytes=chat_bytes,
+        cache_ram_mib=plan.memory.cache_ram_mib if plan else None,
+        chats_in_cache=plan.memory.cache_ram_mib * MIB // max(chat_bytes, 1) if plan else None,
+        min_steps=steps if demand.checkpoint_bytes(tokens) else [],
+        build=build.label if build else None,
+        template_habits=_habits(home, build, profile, model, warnings, progress),
+        warnings=warnings,
+    )
+
+
+def _subject(home: Home, reference: str, settings: dict[str, str], progress: Progress) -> tuple[Profile, Model]:
+    path = Path(os.path.expanduser(reference)).absolute()  # noqa: PTH111
+    if reference.lower().startswith("hf:"):
+        profile = profile_of(reference, settings)
+    elif is_gguf(path):
+        return profile_of(str(path), settings), read_model(path)
+    else:
+        profile = load_profile(find_profile(home, reference))
+        overrides = profile_of(str(profile.model), settings)
+        profile = profile.model_copy(update={key: getattr(overrides, key) for key in settings})
+    return profile, locate_model(home, profile, progress)
+
+
+def _chat_tokens(written: str | None, context: int) -> int:
+    if written is None:
+        return min(_USUAL_CHAT_TOKENS, context)
+    if not (tokens := parse_count(written)):
+        raise BadInputError(f"--chat-tokens is {written!r:.60}.", "Give a number of tokens, such as 20k.")
+    return tokens
+
+
+def _step_cost(step: int, profile: Profile, demand: Demand, tokens: int, most: int) -> StepCost:
+    """The first checkpoint always stays, and a prompt's end leaves two more."""
+    count = min(most, tokens // max(step, 1) + 3)
+    size = count * demand.checkpoint_bytes(tokens)
+    return StepCost(step, count, size, reread_tokens=min(step, tokens), planned=step == min_step(profile))
+
+
+def _quantization_warnings(model: Model) -> Iterator[str]:
+    if is_coarse(model.quantization):
+        yield (
+            f"{model.quantization} keeps about three bits a weight or fewer, which harms code and tool calls. "
+            "Prefer Q4_K_M or finer, of a smaller model if need be."
+        )
+
+
+def _habits(
+    home: Home, build: Build | None, profile: Profile, model: Model, warnings: list[str], progress: Progress
+) -> list[Habit] | None:
+    def find() -> str:
+        progress("Rendering the chat template")
+        assert build and template
+        with rendering(build, template) as api:
+            return " ".join(habit_names(api, template))
+
+    template = _template(profile, model)
+    if not (build and template):
+        return None
+    try:
+        return list(
+            map(
+                habit_named,
+                remembered(home.memos / f"habits-{digest_of([build.version, template])}.json", find).split(),
+            )
+        )
+    except LlmhelperError as error:
+        warnings.append(f"The chat template could not be examined: {error.message}")
+        return None
+
+
+def _template(profile: Profile, model: Model) -> str | None:
+    if file := value_of(profile.args, "--chat-template-file"):
+        return (profile.path.resolve().parent / file).read_text(encoding="utf-8", errors="replace")
+    return value_of(profile.args, "--chat-template") or model.template

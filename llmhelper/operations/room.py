@@ -1,0 +1,27 @@
+"""Measure the memory that a server could have now."""
+
+from collections.abc import Iterator, Sequence
+
+from llmhelper.builds.build import Build
+from llmhelper.hardware.device import Device
+from llmhelper.hardware.host import detect_host
+from llmhelper.plan.room import Room, Tenant, room_left
+from llmhelper.server.process import resident_memory
+from llmhelper.supervisor.client import ManagedServer, all_servers
+
+
+def measure_room(server: ManagedServer, build: Build, devices: Sequence[Device]) -> Room:
+    """As though whatever runs under this server's name had already stopped."""
+    return room_left(detect_host(), build.gpus, devices, list(_tenants(server)))
+
+
+def _tenants(server: ManagedServer) -> Iterator[Tenant]:
+    for each in all_servers(server.home):
+        if (record := each.record()) and record.is_live and record.status.memory:
+            yield Tenant(
+                name=each.name,
+                memory=record.status.memory,
+                resident=resident_memory(record.server) + resident_memory(record.supervisor),
+                is_loaded=record.status.state != "starting",
+                is_replaced=each.name == server.name,
+            )

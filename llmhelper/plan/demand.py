@@ -1,0 +1,44 @@
+"""Everything that a server will load, and llama.cpp's own corrections to the estimate of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from llmhelper.models.model import Companions, Model
+from llmhelper.plan.footprint import Footprint
+
+HOST = "Host"
+
+
+class Usage(NamedTuple):
+    """Bytes in one pool."""
+
+    weights: int = 0
+    kv: int = 0
+    buffers: int = 0
+
+    def plus(self, other: "Usage") -> "Usage":
+        return Usage(*(max(0, one + more) for one, more in zip(self, other, strict=True)))
+
+
+@dataclass(frozen=True)
+class Demand:
+    model: Model
+    companions: Companions
+    footprint: Footprint
+    context: int
+    evicts_before_saving: bool
+    corrections: Mapping[str, Usage] = field(default_factory=dict)
+    """By pool. Empty until llama-fit-params has been asked."""
+
+    @property
+    def draft(self) -> Footprint | None:
+        """A draft model keeps its own sequences, and they travel with the main one's."""
+        draft = self.companions.draft
+        return Footprint(draft.shape, ubatch=self.footprint.ubatch) if draft else None
+
+    def checkpoint_bytes(self, tokens: int) -> int:
+        return sum(each.checkpoint_bytes(tokens) for each in (self.footprint, self.draft) if each)
+
+    def entry_bytes(self, tokens: int, checkpoints: int) -> int:
+        return sum(each.entry_bytes(tokens, checkpoints) for each in (self.footprint, self.draft) if each)

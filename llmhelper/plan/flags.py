@@ -1,0 +1,105 @@
+"""llama-server's command line, with a reason for each flag."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from llmhelper.builds.build import Build
+from llmhelper.plan.memory import DEFAULT_CHECKPOINTS, Layout
+from llmhelper.profile.arguments import has_flag
+from llmhelper.profile.schema import Profile
+
+# The server evicts a checkpoint within this many tokens of an earlier one. At its default of 8,192, a
+# person's own checkpoint would fall to the shared one.
+CHECKPOINT_MIN_STEP = 4
+# At the default of 0.1, a newcomer overwrites the most similar slot and the host cache is never asked.
+SLOT_SIMILARITY = 0.95
+STEP_FLAGS = ("--checkpoint-min-step", "--checkpoint-every-n-tokens")
+_GIVEN = "from the profile"
+# Those of a profile's `args` that change what llama.cpp allocates, and how many values each takes.
+_SIZING_ARGUMENTS = dict.fromkeys(
+    ["--swa-full", "-nkvo", "--no-kv-offload", "-cmoe", "--cpu-moe", "--no-op-offload"], 0
+)
+_SIZING_ARGUMENTS |= dict.fromkeys(["-ub", "--ubatch-size", "-b", "--batch-size", "-fa", "--flash-attn"], 1)
+_SIZING_ARGUMENTS |= dict.fromkeys(["-dev", "--device", "-sm", "--split-mode", "-mg", "--main-gpu", "--override-kv"], 1)
+_SIZING_ARGUMENTS |= dict.fromkeys(["-ts", "--tensor-split", "-ot", "--override-tensor", "-ncmoe", "--n-cpu-moe"], 1)
+
+
+@dataclass(frozen=True)
+class Flag:
+    words: tuple[str, ...]
+    reason: str
+
+
+def min_step(profile: Profile) -> int:
+    return CHECKPOINT_MIN_STEP if profile.checkpoint_min_step is None else profile.checkpoint_min_step
+
+
+def sizing_flags(profile: Profile, build: Build, layout: Layout, context: int) -> Iterator[Flag]:
+    """Those that decide what is allocated."""
+    yield Flag(("--ctx-size", str(context * layout.slots)), f"{context:,} tokens for each slot")
+    yield Flag(("--parallel", str(layout.slots)), _GIVEN if profile.slots else "as many as fit, up to 4")
+    if profile.kv_type != "f16":
+        yield Flag(("--cache-type-k", profile.kv_type, "--cache-type-v", profile.kv_type), _GIVEN)
+    if has_flag(profile.args, "--rpc"):  # the plan cannot see those devices
+        yield from [Flag(("--gpu-layers", profile.gpu_layers), _GIVEN)] if profile.gpu_layers else []
+    else:
+        yield from _offload_flags(profile, build, layout)
+
+
+def _offload_flags(profile: Profile, build: Build, layout: Layout) -> Iterator[Flag]:
+    offload, arguments = layout.offload, profile.args
+    names = [gpu.name for gpu in offload.gpus] if any(offload.layers) else []
+    is_subset = build.lists_other_gpus or len(names) < len(build.gpus)
+    if (is_subset or not build.target.uses_gpu) and not has_flag(arguments, "-dev", "--device", "-mg", "--main-gpu"):
+        reason = "the GPUs in the plan" if names else "no layer goes on a GPU"
+        yield Flag(("--device", ",".join(names) or "none"), reason)
+    if build.gpus:
+        reason = _GIVEN if profile.gpu_layers else "as many as fit; the output counts as one"
+        yield Flag(("--gpu-layers", str(sum(offload.layers))), reason)
+    if len(names) > 1 and not has_flag(arguments, "-ts", "--tensor-split"):
+        yield Flag(("--tensor-split", ",".join(map(str, offload.layers))), "the layers that each GPU has room for")
+    if offload.cpu_experts and not has_flag(arguments, "-cmoe", "--cpu-moe", "-ncmoe", "--n-cpu-moe"):
+        yield Flag(("--n-cpu-moe", str(offload.cpu_experts)), "these layers' experts do not fit in GPU memory")
+
+
+def sizing_arguments(profile: Profile) -> list[str]:
+    words = profile.args
+    return [
+        word
+        for at, flag in enumerate(words)
+        if flag in _SIZING_ARGUMENTS
+        for word in words[at : at + 1 + _SIZING_ARGUMENTS[flag]]
+    ]
+
+
+def cache_flags(
+    profile: Profile, build: Build, layout: Layout, split_kv: bool, copies_idle_slots: bool
+) -> Iterator[Flag]:
+    reason = "the memory left over, in MiB" if profile.cache_ram is None else _GIVEN
+    yield Flag(("--cache-ram", str(layout.memory.cache_ram_mib)), reason)
+    if split_kv and build.has("--no-kv-unified"):
+        yield Flag(("--no-kv-unified",), "idle slots keep their prefix, and chats cannot starve each other")
+    # Elsewhere, a newcomer sent past the similar slots would find nothing in the host cache.
+    cache_is_complete = copies_idle_slots or layout.slots == 1
+    if cache_is_complete and not has_flag(profile.args, "-sps", "--slot-prompt-similarity"):
+        yield Flag(("--slot-prompt-similarity", str(SLOT_SIMILARITY)), "a newcomer overwrites nobody's prefix")
+    step_flag = build.spelling(*STEP_FLAGS)
+    if step_flag and profile.checkpoint_min_step:
+        yield Flag((step_flag, str(profile.checkpoint_min_step)), "the profile's `checkpoint_min_step`")
+    elif step_flag == STEP_FLAGS[0]:
+        yield Flag((step_flag, str(min_step(profile))), "the checkpoint on each cut survives")
+    if layout.checkpoints != DEFAULT_CHECKPOINTS:
+        flag = build.spelling("--ctx-checkpoints", "--swa-checkpoints") or "--ctx-checkpoints"
+        yield Flag((flag, str(layout.checkpoints)), "as many as fit" if profile.checkpoints is None else _GIVEN)
+
+
+def other_flags(profile: Profile, build: Build, cpu_limit: int | None) -> Iterator[Flag]:
+    yield Flag(("--metrics",), "Prometheus counters at /metrics")
+    if threads := profile.threads or cpu_limit:
+        yield Flag(("--threads", str(threads)), _GIVEN if profile.threads else "the CPU quota")
+    if build.has("--fit") and not has_flag(profile.args, "-fit", "--fit", "--rpc"):
+        yield Flag(("--fit", "off"), "the plan has done the fitting, and the server must not change it")
+    if profile.api_key_file:
+        yield Flag(("--api-key-file", str(profile.api_key_file)), _GIVEN)
+    if profile.args:
+        yield Flag(profile.args, "the profile's args")

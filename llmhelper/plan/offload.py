@@ -1,0 +1,147 @@
+"""Which layers go on which GPU, and what each pool then holds."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from llmhelper.plan.demand import HOST, Demand, Usage
+from llmhelper.plan.room import GpuRoom
+from llmhelper.profile.arguments import has_flag, value_of
+from llmhelper.profile.schema import Profile
+from llmhelper.units import GIB, MIB, parse_count
+
+_SMALL_CARD = 8 * GIB
+# An encoder's batch is not in its header. This covers the usual image sizes.
+_LEAST_PROJECTOR_BUFFERS, _MOST_PROJECTOR_BUFFERS = 256 * MIB, GIB
+
+
+@dataclass(frozen=True)
+class Offload:
+    gpus: tuple[GpuRoom, ...]
+    layers: tuple[int, ...]
+    """For each GPU. They are the model's last, and its output counts as one."""
+    cpu_experts: int
+    """How many of the first layers leave their experts on the host."""
+    model_usage: dict[str, Usage]
+    """The main model's own part, as the header suggests."""
+    usage: dict[str, Usage]
+    spills: bool = False
+    """Less is on the GPUs than was wanted."""
+
+    @property
+    def overfull(self) -> list[GpuRoom]:
+        return [gpu for gpu in self.gpus if sum(self.usage[gpu.name]) > max(0, gpu.free - gpu_headroom(gpu))]
+
+
+def gpu_headroom(gpu: GpuRoom) -> int:
+    """For the driver's own pools, which no estimate includes. Shared memory has the host's headroom."""
+    return 0 if gpu.shared else GIB if gpu.free > _SMALL_CARD else GIB // 2
+
+
+def usable_gpus(profile: Profile, gpus: Sequence[GpuRoom]) -> tuple[GpuRoom, ...]:
+    if (named := value_of(profile.args, "-dev", "--device")) is not None:
+        gpus = [gpu for name in named.split(",") for gpu in gpus if gpu.name.lower() == name.strip().lower()]
+    if value_of(profile.args, "-sm", "--split-mode") == "none":
+        gpus = gpus[parse_count(value_of(profile.args, "-mg", "--main-gpu") or "") or 0 :][:1]
+    return () if profile.gpu_layers == "0" else tuple(gpus)
+
+
+class Offloader:
+    """Prefers everything on the GPUs; then experts on the host, which costs the least speed; then whole layers."""
+
+    def __init__(self, profile: Profile, demand: Demand, gpus: tuple[GpuRoom, ...], slots: int) -> None:
+        self._profile, self._demand, self._gpus, self._slots = profile, demand, gpus, slots
+        self._weights, footprint = demand.model.weights, demand.footprint
+        self._kv = [slots * footprint.layer_bytes(layer, demand.context) for layer in footprint.shape.layers]
+        self._kv_stays_home = has_flag(profile.args, "-nkvo", "--no-kv-offload")
+
+    def best(self) -> Offload:
+        """The first that fits; if none does, the last."""
+        tried = None
+        for number, (count, cpu_experts) in enumerate(self._amounts()):
+            for layers in self._splits(count, cpu_experts):
+                tried = self._offload(layers, cpu_experts, spills=number > 0)
+                if not tried.overfull:
+                    return tried
+        assert tried is not None
+        return tried
+
+    def _amounts(self) -> Iterator[tuple[int, int]]:
+        arguments, wanted, depth = self._profile.args, self._profile.gpu_layers, len(self._kv)
+        given = depth if has_flag(arguments, "-cmoe", "--cpu-moe") else None
+        given = given or parse_count(value_of(arguments, "-ncmoe", "--n-cpu-moe") or "")
+        everything = depth + 1 if self._gpus else 0
+        yield (everything if wanted in (None, "all") else min(int(wanted or 0), everything)), given or 0
+        if wanted is not None or not self._gpus:
+            return
+        cpu_experts = given or 0
+        if given is None and any(self._weights.experts):
+            yield from ((everything, count) for count in range(1, depth + 1))
+            cpu_experts = depth
+        yield from ((count, cpu_experts) for count in reversed(range(everything)))
+
+    def _splits(self, count: int, cpu_experts: int) -> Iterator[tuple[int, ...]]:
+        written = re.findall(r"\d*\.?\d+", value_of(self._profile.args, "-ts", "--tensor-split") or "")
+        given = [*map(float, written), *[0] * len(self._gpus)][: len(self._gpus)]
+        bounds = list(accumulate(given if any(given) else [gpu.free + 1 for gpu in self._gpus]))
+        owners = [bisect_right(bounds, n / count * bounds[-1]) for n in range(count)]
+        yield tuple(owners.count(index) for index in range(len(self._gpus)))
+        if len(self._gpus) > 1 and not any(given):
+            yield self._packed(count, cpu_experts)
+
+    def _packed(self, count: int, cpu_experts: int) -> tuple[int, ...]:
+        """Layers differ in size, so where shares by count do not fit, each card is filled from the last."""
+        layers = [count] + [0] * (len(self._gpus) - 1)
+        for index in reversed(range(1, len(layers))):
+            while layers[0]:
+                trial = [layers[0] - 1, *layers[1:index], layers[index] + 1, *layers[index + 1 :]]
+                if self._gpus[index] in self._offload(tuple(trial), cpu_experts).overfull:
+                    break
+                layers = trial
+        return tuple(layers)
+
+    def _offload(self, layers: tuple[int, ...], cpu_experts: int, spills: bool = False) -> Offload:
+        own = self._model_usage(layers, cpu_experts)
+        usage = {pool: each.plus(self._demand.corrections.get(pool, Usage())) for pool, each in own.items()}
+        used = [gpu.name for gpu, count in zip(self._gpus, layers, strict=True) if count]
+        for pool, extra in self._companions(used):
+            usage[pool] = usage[pool].plus(extra)
+        return Offload(self._gpus, layers, cpu_experts if used else 0, own, usage, spills)
+
+    def _model_usage(self, layers: tuple[int, ...], cpu_experts: int) -> dict[str, Usage]:
+        weights, footprint = self._weights, self._demand.footprint
+        activations, depth = footprint.activation_bytes(self._demand.context), len(self._kv)
+        first = start = depth + 1 - sum(layers)
+        on_host = [*weights.layers[:first], *weights.experts[first:cpu_experts]]
+        usage = {}
+        for gpu, count in zip(self._gpus, layers, strict=True):
+            end = start + count
+            held = sum(weights.layers[start:end]) - sum(weights.experts[start : min(end, cpu_experts)])
+            has_output = count > 0 and end > depth
+            # For a large batch, the first GPU borrows the host's layers one at a time.
+            borrowed = max(on_host, default=0) if gpu is self._gpus[0] and any(layers) else 0
+            usage[gpu.name] = Usage(
+                weights=held + has_output * (weights.output + weights.tied),
+                kv=0 if self._kv_stays_home else sum(self._kv[start:end]),
+                buffers=bool(count) * activations + has_output * footprint.logit_bytes + borrowed,
+            )
+            start = end
+        host_weights = sum(on_host) + weights.embedding + (0 if any(layers) else weights.output)
+        return usage | {HOST: Usage(host_weights, sum(self._kv) - sum(each.kv for each in usage.values()), activations)}
+
+    def _companions(self, used: list[str]) -> Iterator[tuple[str, Usage]]:
+        demand, arguments = self._demand, self._profile.args
+        companions, pools = demand.companions, used or [HOST]
+        if size := companions.projector_bytes:
+            on_gpu = self._gpus and not has_flag(arguments, "--no-mmproj-offload")
+            buffers = min(max(size, _LEAST_PROJECTOR_BUFFERS), _MOST_PROJECTOR_BUFFERS)
+            yield self._gpus[0].name if on_gpu else HOST, Usage(size, 0, buffers)
+        yield from ((pool, Usage(companions.adapter_bytes // len(pools))) for pool in pools)
+        if companions.draft and (draft := demand.draft):
+            on_host = value_of(arguments, "-ngld", "--spec-draft-ngl", "--gpu-layers-draft") == "0"
+            pools = [HOST] if on_host else [gpu.name for gpu in self._gpus] or [HOST]
+            size, kv = companions.draft.weights_bytes, self._slots * draft.slot_bytes(demand.context)
+            part = Usage(size // len(pools), kv // len(pools), draft.activation_bytes(demand.context))
+            yield from ((pool, part) for pool in pools)

@@ -1,0 +1,91 @@
+"""The memory that one server may plan with, once the home's other servers have what they were promised."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from llmhelper.builds.build import Gpu
+from llmhelper.hardware.device import Device, Vendor
+from llmhelper.hardware.host import Host
+from llmhelper.status import MemoryBudget
+from llmhelper.units import MIB
+
+_MAKERS: dict[Vendor, str] = {"nvidia": "CUDA|NVIDIA", "amd": "ROCm|AMD|Radeon", "intel": "SYCL|Intel"}
+_ALWAYS_SHARED = ("MTL", "Metal", "GPUOpenCL", "OPENVINO")
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """A server that runs, or is about to."""
+
+    name: str
+    memory: MemoryBudget
+    resident: int
+    is_loaded: bool = True
+    is_replaced: bool = False
+
+
+@dataclass(frozen=True)
+class GpuRoom:
+    name: str
+    description: str
+    free: int
+    shared: bool
+
+
+@dataclass(frozen=True)
+class Room:
+    host: Host
+    gpus: tuple[GpuRoom, ...] = ()
+    promised: int = 0
+    neighbours: tuple[str, ...] = ()
+
+
+def room_left(host: Host, gpus: Sequence[Gpu], devices: Sequence[Device], tenants: Sequence[Tenant]) -> Room:
+    """A neighbour's cache fills slowly, so what it holds today is given back and its whole promise taken."""
+    others = [tenant for tenant in tenants if not tenant.is_replaced]
+    promised = sum(each.memory.peak_host_mib + each.memory.headroom_mib for each in others) * MIB
+    without_tenants = min(host.total_memory, host.free_memory + sum(map(_held, tenants)))
+    rooms = [_gpu_room(gpu, _shares_host_memory(gpu, devices), host, tenants) for gpu in gpus]
+    return Room(
+        host=replace(host, free_memory=max(0, without_tenants - promised)),
+        # As llama.cpp does, an integrated GPU is used only where there is no card.
+        gpus=tuple([room for room in rooms if not room.shared] or rooms[:1]),
+        promised=promised,
+        neighbours=tuple(each.name for each in others),
+    )
+
+
+def _held(tenant: Tenant) -> int:
+    shared = [gpu for gpu in tenant.memory.gpus if gpu.shared and tenant.is_loaded]
+    on_gpu = sum(gpu.peak_mib for gpu in shared) * MIB
+    # Metal's buffers are the process's own pages. Other drivers' are not in its resident size.
+    if any(gpu.name.startswith(("MTL", "Metal")) for gpu in shared):
+        return max(tenant.resident, on_gpu)
+    return tenant.resident + on_gpu
+
+
+def _gpu_room(gpu: Gpu, shared: bool, host: Host, tenants: Sequence[Tenant]) -> GpuRoom:
+    total = gpu.total_memory or host.total_memory
+    # The host's budget covers what other programs take of shared memory.
+    free = total if shared else gpu.free_memory
+    for tenant in tenants:
+        for use in (
+            each for each in tenant.memory.gpus if (each.name, each.description) == (gpu.name, gpu.description)
+        ):
+            allocated = use.peak_mib * MIB if tenant.is_loaded and not shared else 0
+            free += allocated - (0 if tenant.is_replaced else use.peak_mib * MIB)
+    return GpuRoom(gpu.name, gpu.description, max(0, min(free, total)), shared)
+
+
+def _shares_host_memory(gpu: Gpu, devices: Sequence[Device]) -> bool:
+    """A build does not say, so the driver's device of that maker and nearest in size is asked."""
+    if gpu.name.startswith(_ALWAYS_SHARED) or not gpu.total_memory:
+        return True
+    label = f"{gpu.name} {gpu.description}"
+    alike = [device for device in devices if device.vendor in _MAKERS and re.search(_MAKERS[device.vendor], label)]
+    if len({device.integrated for device in alike}) < 2:
+        return any(device.integrated for device in alike)
+    if all(device.total_memory is None for device in alike):  # Intel's: only its cards have a model number
+        return not re.search(r"\b[AB]\d\d|Data Center", gpu.description)
+    return min(alike, key=lambda device: abs((device.total_memory or 0) - gpu.total_memory)).integrated

@@ -1,0 +1,94 @@
+"""The plan against a real server: its own figures, and its peak resident size."""
+
+import itertools
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from llmhelper.models.locate import DEMO_MODEL, locate_model
+from llmhelper.models.model import read_model
+from llmhelper.plan.footprint import Footprint
+from llmhelper.profile.loader import profile_of
+from llmhelper.progress import silent
+from llmhelper.units import MIB
+from tests.support.client import free_port
+from tests.support.models import KINDS
+
+
+def allocated_by_the_server(binary, path, context, kv_type):
+    command = [binary, "-m", path, "--host", "127.0.0.1", "--port", "0", "-c", str(2 * context), "-np", "2", "-t", "1"]
+    command += ["-ctk", kv_type, "-ctv", kv_type, "--fit", "off", "--no-warmup", "--verbose"]
+    mib = 0
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace") as server:
+        for line in server.stdout:
+            mib += sum(map(float, re.findall(r"(?:KV|RS) buffer size = +([\d.]+) MiB", line)))
+            if "compute buffer size" in line:
+                break
+        server.kill()
+    return mib * MIB
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "demo"])
+def test_the_header_gives_the_servers_own_kv_and_state(binary, model, downloads, kind):
+    demo = profile_of(str(DEMO_MODEL), {})
+    found = locate_model(downloads, demo, silent) if kind == "demo" else read_model(model(kind))
+
+    for context, kv_type in [(1024, "f16"), (1024, "q8_0"), (8192, "f16"), (8192, "q8_0")]:
+        estimate = 2 * Footprint(found.shape, kv_type).slot_bytes(context)
+        assert estimate == pytest.approx(allocated_by_the_server(binary, found.files[0], context, kv_type), rel=0.03)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_peak_is_close_under_the_plan(workspace, model, kind):
+    """With no slot chosen for its likeness, each prompt leaves a whole cache entry, though little is read."""
+    profile = workspace.profile(model(kind), memory="800MiB", context=2048, slots=2, args="-sps 0")
+    started = workspace.json("start", profile)
+    memory, client, log = started["memory"], workspace.client(), workspace.home / "servers/default/server.log"
+    tokens, endings = list(range(300, 2300)), itertools.count(3000)
+
+    def evicted_mib():
+        return sum(map(float, re.findall(r"removing oldest entry \(size = ([\d.]+) MiB", log.read_text())))
+
+    # A chat that grows leaves a checkpoint on each turn.
+    for length in range(200, 2001, 200):
+        for slot in range(2):
+            client.post("/completion", {"prompt": tokens[:length], "n_predict": 1, "id_slot": slot})
+    while evicted_mib() < 3 * memory["cache_ram_mib"]:
+        ending = next(endings)
+        assert ending < 4000, "the cache never overflowed"
+        client.post("/completion", {"prompt": [*tokens, ending], "n_predict": 1})
+
+    assert memory["cache_ram_mib"] > 150
+    peak_mib = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{started['pid']}/status").read_text())[1]) / 1024
+    print(kind, peak_mib, memory)
+    assert 0.7 * memory["peak_host_mib"] <= peak_mib <= memory["peak_host_mib"] - memory["llmhelper_mib"]
+
+
+def test_a_second_server_is_told_to_set_shares_and_a_restart_is_not(workspace, model):
+    profile = workspace.profile(model("attention"), memory="1GiB")
+    first = workspace.json("start", profile)["memory"]
+    assert workspace.json("start", profile, "--dry-run")["memory"] == first
+
+    workspace.run("switch", workspace.profile(model("attention"), context="32k"))
+    # Another test's server may end meanwhile, so this asks for more than that could free.
+    large = workspace.profile(model("attention"), name="large", context="32k", slots=32)
+    refusal = workspace.json("start", large, "--name", "second", "--port", free_port(), expect=1)
+
+    assert "promised to 'default'. Set shares" in refusal["remedy"]
+    assert workspace.json("status", "--name", "second", expect=3)["state"] == "stopped"
+
+
+def test_a_dry_run_draws_the_budget_and_asks_llama_fit_params(workspace, model, binary):
+    profile = workspace.profile(model("hybrid"), memory="1GiB")
+
+    planned, text = workspace.json("start", profile, "--dry-run"), workspace.run("start", profile, "--dry-run").stdout
+
+    has_tool = binary.with_name("llama-fit-params").exists()
+    assert planned["memory"]["sized_by"] == ("llama-fit-params" if has_tool else "header")
+    assert all(flag["reason"] for flag in planned["flags"])
+    assert re.search(r"\[W+K+B+P+S*L+C+-+\]", text)
+    assert f"{planned['memory']['cache_ram_mib']:,} MiB  cache" in text
