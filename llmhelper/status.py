@@ -83,6 +83,15 @@ class Reuse:
 
 
 @dataclass(frozen=True)
+class Disk:
+    """Of the whole home."""
+
+    models_bytes: int
+    builds_bytes: int
+    snapshots_bytes: int
+
+
+@dataclass(frozen=True)
 class Status:
     name: str
     state: State = "stopped"
@@ -108,6 +117,15 @@ class Status:
     activity_fraction: float | None = None
     error: str | None = None
     remedy: str | None = None
+    restarts: int = 0
+    """After a crash or a hang, since the last command that started it."""
+    last_failure: str | None = None
+    rolled_back_from: str | None = None
+    """The profile that failed to replace this one."""
+    restored_conversations: int = 0
+    profile_changed: bool = False
+    changed_files: list[str] = field(default_factory=list)
+    disk: Disk | None = None
 
     @property
     def running(self) -> bool:
@@ -124,5 +142,6 @@ class Status:
             "memory": document["memory"] and MemoryBudget.from_json(document["memory"]),
             "prefixes": [PrefixStatus(**prefix) for prefix in document["prefixes"]],
             "reuse": Reuse(**document["reuse"]),
+            "disk": document.get("disk") and Disk(**document["disk"]),
         }
         return cls(**(document | nested))

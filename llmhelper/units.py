@@ -10,6 +10,7 @@ _WHOLE = r"\d{1,15}|[1-9]\d{0,2}(?:[,_ \xa0]\d{3}){1,4}"
 _NUMBER = rf"\+?(?P<whole>{_WHOLE})(?P<decimals>\.\d{{1,6}})?"
 _COUNT = re.compile(rf"{_NUMBER}\s*(?P<scale>[km])?", re.IGNORECASE)
 _SIZE = re.compile(rf"{_NUMBER}\s*(?:(?P<scale>[kmgt])(?P<suffix>ib|i|b)?)?", re.IGNORECASE)
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -44,6 +45,17 @@ def parse_size(text: str, bare_unit: int | None = None) -> int | None:
         return count * bare_unit if bare_unit else None
     base = 1000 if (match["suffix"] or "").lower() == "b" else KIB
     return int(_number(match) * base ** _POWERS[match["scale"].lower()])
+
+
+def parse_duration(text: str) -> float | None:
+    """Read `90s`, `12h` or `7d` as seconds; None if the text is no time."""
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*([smhdw])", text.strip().lower())
+    return float(match[1]) * _SECONDS[match[2]] if match else None
+
+
+def format_age(seconds: float) -> str:
+    unit = next((unit for unit in "dhm" if seconds >= _SECONDS[unit]), "s")
+    return f"{seconds // _SECONDS[unit]:.0f}{unit}"
 
 
 def ceil_mib(size: float) -> int:

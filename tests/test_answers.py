@@ -4,13 +4,15 @@ import functools
 import itertools
 import os
 import shutil
+import struct
 import threading
 
 import pytest
 
+from llmhelper.cache.window import make_reusable
 from llmhelper.digests import checksum
 from tests.support.client import bare_server, distance
-from tests.support.models import KINDS, write_adapter
+from tests.support.models import KINDS, WINDOW, write_adapter
 from tests.support.workload import small_chat
 
 TOLERANCE = 0.02
@@ -57,11 +59,10 @@ def test_answers_survive_restarts_damage_and_other_weights(workspace, model, col
     workspace.run("start", workspace.profile(weights, TEAM))
     assert max(distances(client, cold(kind))) < TOLERANCE
 
-    assert set(methods(workspace.json("restart"))) == {"replayed" if kind == "sliding" else "restored"}
+    assert set(methods(workspace.json("restart"))) == {"restored"}
     assert max(distances(client, cold(kind))) < TOLERANCE
-    assert bool(workspace.snapshots()) == (kind != "sliding")
 
-    for damage in (cut_one_byte, overwrite_the_middle) if workspace.snapshots() else ():
+    for damage in (cut_one_byte, overwrite_the_middle):
         for snapshot in workspace.snapshots():
             damage(snapshot)
         assert methods(workspace.json("restart"))[0] == "read"
@@ -77,7 +78,7 @@ def test_answers_survive_restarts_damage_and_other_weights(workspace, model, col
     assert max(distances(client, cold(kind, seed=1))) < TOLERANCE
 
 
-@pytest.mark.parametrize("kind", ["attention", "hybrid"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_comparison_catches_a_snapshot_forced_in_from_other_weights(workspace, model, cold, kind):
     def start_alone(seed):
         shutil.rmtree(workspace.home / "snapshots", ignore_errors=True)
@@ -93,20 +94,33 @@ def test_the_comparison_catches_a_snapshot_forced_in_from_other_weights(workspac
     assert min(distances(workspace.client(), cold(kind))) > TOLERANCE
 
 
-def test_the_comparison_catches_other_weights_on_a_sliding_model(workspace, model, cold):
-    """llmhelper restores nothing here, so the file goes in by hand; under --swa-full every build reuses it."""
-    client = workspace.client()
-    workspace.run("start", workspace.profile(model("sliding", seed=1), args=["--swa-full"]))
-    prefix = client.tokens(CHATS[0])[:-8]
-    client.post("/completion", {"prompt": prefix, "n_predict": 0, "id_slot": 0})
-    client.post("/slots/0?action=save", {"filename": "foreign"})
+@pytest.mark.parametrize("flags", [["-fa", "on"], ["-fa", "off"], ["--swa-full"]], ids=" ".join)
+def test_a_restored_window_changes_no_answer(workspace, model, binary, flags):
+    """Whether a chat goes on from the cut, or parts inside the window that was saved."""
+    parts_early = small_chat("a")
+    system = parts_early["messages"][0]["content"]
+    parts_early["messages"][0]["content"] = system[:-200] + "Be brief."
+    with bare_server(binary, model("sliding"), "--ctx-size", "4096", "--parallel", "1", "--fit", "off", *flags) as bare:
+        expected = [bare.log_probabilities(body | {"cache_prompt": False})[0] for body in (CHATS[0], parts_early)]
+    workspace.run("start", workspace.profile(model("sliding"), TEAM[:1], args=flags, slots=1))
 
-    workspace.run("switch", workspace.profile(model("sliding"), args=["--swa-full"]))
-    client.post("/slots/0?action=restore", {"filename": "foreign"})
-    answer, reused = client.log_probabilities(CHATS[0])
+    restarted = workspace.json("restart")
 
-    assert reused == len(prefix)
-    assert distance(cold("sliding")[0], answer) > TOLERANCE
+    assert methods(restarted) == ["replayed" if flags == ["--swa-full"] else "restored"]
+    (goes_on, reused), (parted, _) = (workspace.client().log_probabilities(body) for body in (CHATS[0], parts_early))
+    assert reused >= restarted["prefixes"][0]["tokens"]
+    assert max(distance(expected[0], goes_on), distance(expected[1], parted)) < TOLERANCE
+
+
+def test_a_window_file_of_another_version_is_left_alone(workspace, model):
+    workspace.run("start", workspace.profile(model("sliding"), TEAM[:1], slots=1))
+    (snapshot,) = workspace.snapshots()
+    whole, file = snapshot.read_bytes(), workspace.folder / "file"
+
+    for content in (whole[:4] + struct.pack("I", 4) + whole[8:], whole[:-1], whole + b"?", whole[:50]):
+        file.write_bytes(content)
+        assert not make_reusable(file, WINDOW)
+        assert file.read_bytes() == content
 
 
 def test_answers_follow_rope_settings_and_adapters(workspace, model, binary):

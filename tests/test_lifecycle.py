@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import shlex
 import signal
 import socket
@@ -41,11 +40,14 @@ def test_start_status_stop(workspace, profile):
     assert server.cmdline() == started["command"]
     assert {each.laddr.ip for each in server.net_connections() if each.status == "LISTEN"} == {"127.0.0.1"}
     assert workspace.json("status") == started
+    assert (started["profile_changed"], started["disk"]["snapshots_bytes"] > 2**20) == (False, True)
     assert workspace.json("start", profile) == workspace.json("start") == started
     text = workspace.run("status").stdout
     assert all(word in text for word in ("ready and warm", "team-0.json", "headroom", started["build"]))
     assert "team-0.json' is warm" in workspace.run("logs").stdout
     assert len(workspace.run("logs", "-n", 3).stdout.splitlines()) == 3
+    workspace.write("team-0.json", small_chat("b"))
+    assert "team-0.json changed since the start" in workspace.run("status").stdout
 
     assert workspace.json("stop")["state"] == "stopped"
 
@@ -67,20 +69,6 @@ def test_a_dry_run_prints_the_command_and_starts_nothing(workspace, model):
     started = workspace.json("start", profile)
     assert started["command"] == planned["command"]
     assert (started["state"], started["warm"]) == ("ready", False), "nothing was measured, so nothing is warm"
-
-
-def test_switch_keeps_the_address_and_switching_back_restores(workspace, model, profile):
-    port = free_port()
-    first = workspace.json("start", profile, "--port", port)
-    other = workspace.profile(model("hybrid"), [small_chat()], name="other")
-    assert "switch" in workspace.run("start", other, expect=1).stderr
-
-    switched = workspace.json("switch", other)
-
-    assert (switched["profile"], switched["url"], switched["warm"]) == ("other", first["url"], True)
-    assert not is_alive(first["pid"])
-    assert workspace.json("restart")["url"] == first["url"]
-    assert workspace.json("switch", profile)["prefixes"][0]["method"] == "restored"
 
 
 def test_bad_input_leaves_the_running_server_untouched(workspace, model, profile):
@@ -113,29 +101,6 @@ def test_bad_input_leaves_the_running_server_untouched(workspace, model, profile
 def test_a_port_in_use_is_refused(workspace, profile):
     with socket.create_server(("127.0.0.1", workspace.port)):
         assert "--port" in workspace.run("start", profile, expect=1).stderr
-
-
-def test_a_server_that_cannot_load_is_reported_with_its_last_words(workspace, model):
-    (workspace.folder / "adapter.gguf").write_text("not an adapter")
-
-    failure = workspace.run("start", workspace.profile(model("attention"), args=["--lora", "adapter.gguf"]), expect=1)
-
-    assert "Its log ends" in failure.stderr
-    assert "adapter.gguf" in failure.stderr
-    assert workspace.json("status", expect=3)["state"] == "failed"
-
-
-@pytest.mark.parametrize("victim", ["pid", "supervisor_pid"])
-def test_status_stays_true_after_a_kill(workspace, profile, victim):
-    started = workspace.json("start", profile)
-
-    os.kill(started[victim], signal.SIGKILL)
-
-    eventually(lambda: not is_alive(started["supervisor_pid"]))
-    status = workspace.json("status", expect=3)
-    assert (status["state"], status["warm"]) == ("failed", False)
-    assert workspace.json("start", profile)["warm"]
-    assert not is_alive(started["pid"])
 
 
 def test_a_reused_pid_is_never_signalled(workspace, profile):

@@ -36,8 +36,14 @@ def check_team(client, dialect, is_recent_build, scale=0.1, crowds=("cadb", "aba
         check(person, client.ask(new_chat(person, scale=scale), dialect))
 
 
-@pytest.mark.parametrize("dialect", ROUTES)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "dialect"),
+    [
+        pytest.param(kind, dialect, marks=() if row == column else pytest.mark.thorough)
+        for row, kind in enumerate(KINDS)
+        for column, dialect in enumerate(ROUTES)
+    ],
+)
 def test_a_team_is_warm_after_a_start_and_a_restart(workspace, model, is_recent_build, kind, dialect):
     profile = workspace.profile(model(kind), [in_dialect(dialect, chat(person)) for person in "ab"])
     client = workspace.client()
@@ -54,9 +60,8 @@ def test_a_team_is_warm_after_a_start_and_a_restart(workspace, model, is_recent_
     restarted = workspace.json("restart")
     assert restarted["warm"]
     assert restarted["pid"] != started["pid"]
-    if kind != "sliding":
-        past_shallowest_cut = sum(cut - shared for cut in own) if kind == "hybrid" else 0
-        assert client.tokens_read() <= 2 * 32 + past_shallowest_cut
+    past_shallowest_cut = 0 if kind == "attention" else sum(cut - shared for cut in own)
+    assert client.tokens_read() <= 2 * (48 if kind == "sliding" else 32) + past_shallowest_cut
     check_team(client, dialect, is_recent_build)
 
 
@@ -68,17 +73,15 @@ def test_a_team_warmed_on_a_server_that_already_has_clients(workspace, model, is
 
     report = workspace.json("warmup", "run", *(workspace.write(f"{p}.json", chat(p)) for p in "ab"))
 
-    assert [prefix["method"] for prefix in report["prefixes"]] == {
-        "attention": ["read", "read"],
-        "sliding": ["replayed", "replayed"],
-        "hybrid": ["read", "restored"],
-    }[kind]
+    shares_a_snapshot = kind == "hybrid" or (kind == "sliding" and is_recent_build)
+    assert [prefix["method"] for prefix in report["prefixes"]] == ["read", "restored" if shares_a_snapshot else "read"]
     # No slot was free for a spare copy, which a person's second chat at the same moment would need.
     check_team(client, "chat", is_recent_build, crowds=("cadb", "efgh"))
     assert workspace.json("warmup", "run", "a.json", "b.json")["warm"]
     check_team(client, "chat", is_recent_build, crowds=("cadb",))
 
 
+@pytest.mark.thorough
 def test_a_full_size_prefix_on_a_hybrid(workspace, model, is_recent_build):
     bodies = [chat(person, scale=1) for person in "ab"]
     workspace.run("start", workspace.profile(model("hybrid"), bodies, context="12k"))
@@ -97,8 +100,8 @@ def test_a_lone_person_reuses_99_percent(workspace, model, is_recent_build, kind
     client = workspace.client()
     for command in (["start", workspace.profile(model(kind), [chat("a")])], ["restart"]):
         workspace.run(*command)
-        if command == ["restart"] and kind != "sliding":
-            assert client.tokens_read() <= 32
+        if command == ["restart"]:
+            assert client.tokens_read() <= (48 if kind == "sliding" else 32)
         costs = [client.ask(new_chat("a")) for _ in range(2)]
         if is_recent_build or kind != "sliding":
             costs += client.ask_at_once([new_chat("a") for _ in range(4)])

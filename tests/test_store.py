@@ -58,6 +58,17 @@ def test_a_damaged_snapshot_is_deleted_and_never_handed_out(store, tmp_path):
     assert not stored.exists()
 
 
+def test_a_conversation_never_evicts_a_prefix(tmp_path):
+    store = SnapshotStore(tmp_path / "store", limit=30)
+
+    def add(key, size):
+        (tmp_path / "file").write_bytes(bytes(size))
+        return store.check_in(key, tmp_path / "file")
+
+    assert [add("prefix", 10), add("chat-1", 15), add("chat-2", 25), add("later", 10)] == [True, True, False, True]
+    assert store.sizes() == {"prefix": 10, "later": 10}
+
+
 def slot_file(*tokens):
     return struct.pack(f"3I{len(tokens)}i", 0, 2, len(tokens), *tokens) + b"state"
 
@@ -73,7 +84,7 @@ def test_a_bad_save_never_replaces_a_good_file(store, tmp_path, content, claimed
     def save(content, claimed):
         def save_slot(slot, name):
             (tmp_path / "exchange" / name).write_bytes(content)
-            return claimed
+            return 2, claimed
 
         return Snapshots(SimpleNamespace(save_slot=save_slot), store, tmp_path / "exchange", "x").save(0, (1, 2))
 

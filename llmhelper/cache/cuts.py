@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from llmhelper.cache.bodies import Body, escaped_for_json
+from llmhelper.cache.habits import todays_spellings
 from llmhelper.server.api import ServerApi
 
 Tokens = tuple[int, ...]
@@ -23,6 +24,8 @@ class Rendered:
     user_cut: int
     """The start of the first user message's text."""
     marked_cuts: tuple[int, ...]
+    is_dated: bool = False
+    """The template has put today's date in it."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ def render(api: ServerApi, body: Body, markers: Iterable[str]) -> Rendered:
         # This template moves the tools with each turn, so only a first turn shows a new chat.
         text, tokens = variants[0], opening
     marked = tuple(cut for marker in markers if (cut := _marked_cut(api, text, tokens, marker)))
-    return Rendered(body, tokens, user_cut, marked)
+    is_dated = any(day in text and not body.holds(day) for day in todays_spellings())
+    return Rendered(body, tokens, user_cut, marked, is_dated)
 
 
 def _marked_cut(api: ServerApi, text: str, tokens: Tokens, marker: str) -> int | None:

@@ -41,6 +41,10 @@ class Habit:
     meaning: str
 
 
+def todays_spellings() -> set[str]:
+    return {day.strftime(form) for day in (datetime.now(), datetime.now(UTC)) for form in _DATES}
+
+
 def habit_named(name: str) -> Habit:
     return Habit(name, *_MEANINGS[name])
 
@@ -57,8 +61,7 @@ def habit_names(api: ServerApi, template: str) -> Iterator[str]:
     plain = api.render({"messages": _CHAT})
     with_tools = render(_CHAT, tools=_TOOLS) or ""
     yield _tool_place(plain, with_tools)
-    days = (datetime.now(), datetime.now(UTC))
-    if any(day.strftime(form) in plain + with_tools for day in days for form in _DATES):
+    if any(day in plain + with_tools for day in todays_spellings()):
         yield "date"
     thinking: list[Json] = [*_OPENING, _CHAT[2] | {"reasoning_content": _THOUGHT}, _CHAT[3]]
     if re.search("reasoning_content|thinking|<think>", template) and _THOUGHT not in (render(thinking) or _THOUGHT):

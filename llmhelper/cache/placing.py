@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import cycle
 
+from llmhelper.builds.build import FIXED_CHECKPOINT_GAP
 from llmhelper.cache.cuts import Prefix, Tokens
-from llmhelper.cache.slot import Slot, Slots, SlotTakenError, stray_tokens
+from llmhelper.cache.served import ServedCache
+from llmhelper.cache.slot import Slot, SlotTakenError, stray_tokens
 from llmhelper.cache.snapshots import Snapshots
-from llmhelper.plan.plan import Plan
 from llmhelper.progress import Progress
 from llmhelper.status import Method
 from llmhelper.units import MIB
@@ -16,40 +16,37 @@ from llmhelper.units import MIB
 # The server takes a checkpoint this many tokens before a prompt's end.
 _CHECKPOINT_LEAD = 4
 _ATTEMPTS = 3
-
-
-@dataclass(frozen=True)
-class Placement:
-    method: Method
-    tokens_read: int
+# The first token past a prefix is always the same, since a snapshot may hold it.
+_FIRST_STRAY = 299
 
 
 class Placer:
-    def __init__(self, slots: Slots, plan: Plan, snapshots: Snapshots | None, progress: Progress) -> None:
-        self._slots, self._plan, self._snapshots, self._progress = slots, plan, snapshots, progress
-        kind = plan.footprint.shape.kind
-        self._cuts_back_freely = kind == "attention"
+    def __init__(self, cache: ServedCache, snapshots: Snapshots | None, progress: Progress) -> None:
+        self._cache, self._slots, self._snapshots, self._progress = cache, cache.slots, snapshots, progress
+        self._plan = plan = cache.plan
+        self._slides = plan.footprint.shape.kind == "sliding"
+        self._cuts_back_freely = not cache.needs_checkpoints
         # On resuming from a sliding window's checkpoint, the server reads its last token again.
-        self._overshoot = _CHECKPOINT_LEAD + (kind == "sliding")
+        self._overshoot = _CHECKPOINT_LEAD + self._slides
         # A later chat can thereby erase that checkpoint, so a second one stands just before it.
-        self._needs_backstop = kind == "sliding" and plan.checkpoint_gap < self._overshoot
+        self._needs_backstop = self._slides and plan.checkpoint_gap < self._overshoot
         # New each time, or the host cache would take a prefix for its older copy with other checkpoints.
-        self._runway = stray_tokens(self._overshoot)
+        self._runway = (_FIRST_STRAY, *stray_tokens(self._overshoot - 1))
         self._filled: set[int] = set()
 
-    def place(self, prefix: Prefix, *, from_scratch: bool = False, missed_in: Slot | None = None) -> Placement:
-        """Raises SlotTakenError if clients keep every slot busy.
+    def has_filled(self, slot: Slot) -> bool:
+        return slot.number in self._filled
 
-        A slot where a proof missed resembles the prefix but lacks its checkpoint. It would draw every such
-        chat away from a better one, so it is the slot to fill.
-        """
-        for attempt in range(_ATTEMPTS):
-            is_decoy = missed_in and not attempt and missed_in.number not in self._filled
-            slot = missed_in if missed_in and is_decoy else self._slots.claim()
+    def place(self, prefix: Prefix, *, from_scratch: bool, into: Slot | None, only_there: bool) -> tuple[Method, Slot]:
+        """Raises SlotTakenError if clients keep every slot busy."""
+        self._progress(f"Warming {prefix.name}")
+        for attempt in range(1 if only_there else _ATTEMPTS):
+            slot = into if into and not attempt else self._slots.claim()
             with contextlib.suppress(SlotTakenError):
                 method = self._fill(slot, prefix, from_scratch)
                 self._filled.add(slot.number)
-                return Placement(method, slot.tokens_read)
+                self._cache.note(slot.number, prefix.tokens)
+                return method, slot
         raise SlotTakenError
 
     def fill_spare_slots(self, prefixes: Sequence[Prefix], *, replace_copies: bool) -> None:
@@ -60,13 +57,19 @@ class Placer:
         """
         if not self._plan.split_kv:  # idle slots are cleared
             return
-        spare = [slot for slot in self._slots.spare(replace_copies) if slot.number not in self._filled]
+        spare = [
+            Slot(self._slots, each.id)
+            for each in self._cache.api.slots()
+            if not (each.id in self._filled or self._cache.holdings.has_conversation(each))
+            and (replace_copies or not each.used)
+        ]
         cache_holds_all = self._plan.copies_idle_slots and self._cache_holds(prefixes)
         for slot, prefix in zip(spare, cycle(prefixes)):
             with contextlib.suppress(SlotTakenError):
-                if replace_copies:
+                if replace_copies and not self._cuts_back_freely and slot.is_used():
                     slot.drop_checkpoints()
-                self._copy(slot, prefix, cache_holds_all)
+                if self._copy(slot, prefix, cache_holds_all):
+                    self._cache.note(slot.number, prefix.tokens)
 
     def _fill(self, slot: Slot, prefix: Prefix, from_scratch: bool) -> Method:
         if from_scratch:
@@ -92,36 +95,48 @@ class Placer:
         return "restored" if held == len(prefix.tokens) else "read"
 
     def _restore_shallowest(self, slot: Slot, prefix: Prefix, snapshots: Snapshots) -> Method:
-        tokens = prefix.tokens[: prefix.cuts[0]]
+        tokens = self._shallowest(prefix)
         if slot.restore(snapshots, tokens):
             return "restored"
         slot.erase()
         self._read(slot, prefix, tokens)
-        if snapshots.save(slot.number, tokens):
-            # The read left a checkpoint just short of the cut, which would crowd out the one on it.
-            slot.drop_checkpoints()
-            slot.restore(snapshots, tokens)
+        if not snapshots.save(slot.number, tokens):
+            return "replayed"
+        # The read left a checkpoint just short of the cut, which would crowd out the one on it.
+        slot.drop_checkpoints()
+        slot.restore(snapshots, tokens)
         return "read"
+
+    def _shallowest(self, prefix: Prefix) -> Tokens:
+        """Reading on from a restored slot leaves a checkpoint where it ended, so it ends where one is wanted."""
+        length = prefix.cuts[0]
+        if self._slides:
+            length += 1 if self._plan.checkpoint_gap == FIXED_CHECKPOINT_GAP else -_CHECKPOINT_LEAD
+        return (prefix.tokens + self._runway)[:length]
 
     def _plant(self, slot: Slot, prefix: Prefix, cuts: Sequence[int]) -> None:
         for cut in cuts:
-            if self._needs_backstop:
+            if self._needs_backstop and slot.held < cut - _CHECKPOINT_LEAD:
                 self._read(slot, prefix, prefix.tokens[:cut])
             self._read(slot, prefix, (prefix.tokens + self._runway)[: cut + self._overshoot])
 
-    def _copy(self, slot: Slot, prefix: Prefix, cache_holds_all: bool) -> None:
+    def _copy(self, slot: Slot, prefix: Prefix, cache_holds_all: bool) -> bool:
+        """True if the slot now holds the whole prefix."""
         snapshots = self._snapshots
         if snapshots and self._cuts_back_freely:
-            slot.restore(snapshots, prefix.tokens)
-        elif not self._slots.may_pin():  # only a pinned read lands on this very slot
-            return
-        elif cache_holds_all and not (snapshots and len(prefix.cuts) == 1):
+            return slot.restore(snapshots, prefix.tokens)
+        if not self._slots.may_pin():  # only a pinned read lands on this very slot
+            return False
+        if cache_holds_all and not (snapshots and len(prefix.cuts) == 1):
             # The first request copies the idle slots to the host cache. The second, finding nothing of
             # use in its slot, loads the copy with its checkpoints.
             slot.park()
             slot.read(prefix.tokens + self._runway + stray_tokens())
-        elif snapshots and slot.restore(snapshots, prefix.tokens[: prefix.cuts[0]]):
+            return True
+        if snapshots and slot.restore(snapshots, self._shallowest(prefix)):
             self._plant(slot, prefix, prefix.cuts[:1])
+            return len(prefix.cuts) == 1
+        return False
 
     def _cache_holds(self, prefixes: Sequence[Prefix]) -> bool:
         """With room to spare for the proofs' entries. Each cut leaves up to three checkpoints."""

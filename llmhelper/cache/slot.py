@@ -8,7 +8,7 @@ from llmhelper.cache.cuts import Tokens
 from llmhelper.cache.snapshots import Snapshots
 from llmhelper.plan.flags import SLOT_SIMILARITY
 from llmhelper.plan.plan import Plan
-from llmhelper.server.api import RefusedError, ServerApi
+from llmhelper.server.api import RefusedError, ServerApi, SlotState
 
 # Ordinary tokens in any vocabulary, and the start of no prompt. No two in a row are the same,
 # because b9222 aborts on a hybrid when a prompt equals what its slot holds.
@@ -36,10 +36,15 @@ class Slots:
         number, usage = self.api.prefill(stray_tokens())
         return Slot(self, number, usage.read)
 
-    def spare(self, including_ours: bool) -> list["Slot"]:
-        """Those never used, and if asked, those that hold nothing of a client's."""
-        states = self.api.slots()
-        return [Slot(self, each.id) for each in states if not each.used or (including_ours and each.last_used_by_us)]
+    def take(self, state: SlotState) -> "Slot":
+        """Take one slot that was seen idle, and drop its checkpoints. Recent builds move it to the host cache."""
+        if self.api.slots()[state.id] != state:
+            raise SlotTakenError
+        return Slot(self, state.id, self.api.prefill(stray_tokens(), state.id)[1].read)
+
+    @property
+    def count(self) -> int:
+        return self._plan.slots
 
     def last_used(self) -> "Slot | None":
         """Where llmhelper's last request went, unless a client has been there since."""
@@ -55,7 +60,7 @@ class Slots:
         if self._plan.pins_safely:
             return True
         if not self._has_clients:
-            self._has_clients = any(state.busy for state in self.api.slots()) or self._client_requests() > 0
+            self._has_clients = self.api.is_busy() or self._client_requests() > 0
         return not self._has_clients
 
 
@@ -65,7 +70,7 @@ class Slot:
     def __init__(self, slots: Slots, number: int, tokens_read: int = 0) -> None:
         self._slots, self._api = slots, slots.api
         self.number, self.tokens_read = number, tokens_read
-        self._held, self._erased = 0, False
+        self.held, self._erased = 0, False
 
     def read(self, tokens: Tokens, on_progress: Callable[[float], None] | None = None) -> None:
         if self._slots.may_pin():
@@ -73,7 +78,7 @@ class Slot:
             self._prefill(tokens, self.number, on_progress)
             return
         # Too unlike this slot to be routed to it, the prompt must find what it held in the host cache.
-        if 0 < self._held <= SLOT_SIMILARITY * len(tokens) and self._is_ours():
+        if 0 < self.held <= SLOT_SIMILARITY * len(tokens) and self._is_ours():
             self.park()
         left = self.number
         self._prefill(tokens, None, on_progress)
@@ -88,13 +93,22 @@ class Slot:
         """
         self._require_ours()
         self._prefill(stray_tokens(), self.number)
-        self._held = 0
+        self.held = 0
+
+    def move_to_host_cache(self) -> None:
+        if self._slots.count == 1:  # b9222 does it only for a prompt that names no slot
+            self._slots.claim()
+        else:
+            self.park()
+
+    def is_used(self) -> bool:
+        return self._api.slots()[self.number].used
 
     def erase(self) -> None:
         """The next read starts from nothing, whatever the host cache holds."""
         self._require_ours()
         self._erase(self.number)
-        self._held, self._erased = 0, True
+        self.held, self._erased = 0, True
 
     def drop_checkpoints(self) -> None:
         """Before b10011, neither an erase nor a restore does; only a prompt read from its start."""
@@ -102,20 +116,24 @@ class Slot:
         self.park()
 
     def restore(self, snapshots: Snapshots, tokens: Tokens) -> bool:
+        return self.restore_key(snapshots, snapshots.key_of(tokens)) == len(tokens)
+
+    def restore_key(self, snapshots: Snapshots, key: str) -> int:
+        """Returns the number of tokens restored. If that is none, the slot holds nothing of use."""
         self._require_ours()
-        if not snapshots.restore(self.number, tokens):
-            return False
+        if not (restored := snapshots.restore(self.number, key)):
+            return 0
         if not self._is_ours():
             # Before b10011 the client's checkpoints would now pass for this prefix's, and change answers.
             self._erase(self.number)
             raise SlotTakenError
-        self._held = len(tokens)
-        return True
+        self.held, self._erased = restored, False
+        return restored
 
     def _prefill(self, tokens: Tokens, slot: int | None, on_progress: Callable[[float], None] | None = None) -> None:
         self.number, usage = self._api.prefill(tokens, slot, on_progress, reuse=not self._erased)
         self.tokens_read += usage.read
-        self._held, self._erased = len(tokens), False
+        self.held, self._erased = len(tokens), False
 
     def _erase(self, number: int) -> None:
         with contextlib.suppress(RefusedError):  # with a projector, every slot action is refused

@@ -3,11 +3,12 @@
 import contextlib
 import secrets
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from llmhelper.cache.cuts import Tokens
 from llmhelper.cache.store import LIMIT_VARIABLE, SnapshotStore
+from llmhelper.cache.window import make_reusable
 from llmhelper.digests import digest_of
 from llmhelper.errors import LlmhelperError
 from llmhelper.files import private_folder
@@ -18,44 +19,63 @@ from llmhelper.units import format_size
 _LONGEST_HEADER = 256
 
 
+class NotSavedError(LlmhelperError):
+    pass
+
+
 class Snapshots:
     """Any client may ask the server to read or write its exchange folder, so the store lies elsewhere."""
 
-    def __init__(self, api: ServerApi, store: SnapshotStore, exchange: Path, identity: str) -> None:
-        self._api, self._store, self._exchange, self._identity = api, store, exchange, identity
+    def __init__(self, api: ServerApi, store: SnapshotStore, exchange: Path, identity: str, window: int = 0) -> None:
+        self._api, self._store, self._exchange, self._window = api, store, exchange, window
+        self.identity = identity
         self.problems: set[str] = set()
 
-    def restore(self, slot: int, tokens: Tokens) -> bool:
-        """True if the slot now holds exactly these tokens. Otherwise it holds nothing of use."""
-        key = self._key(tokens)
+    def restore(self, slot: int, key: str) -> int:
+        """Returns the number of tokens restored."""
         try:
             with self._transit() as file:
-                return self._store.check_out(key, file) and self._load(slot, file, key) == len(tokens)
+                return self._load(slot, file, key) if self._store.check_out(key, file) else 0
         except RefusedError:
-            return False
+            return 0
         except OSError as error:
             self.problems.add(f"A snapshot could not be read: {error.strerror}.")
-            return False
+            return 0
 
     def save(self, slot: int, tokens: Tokens) -> bool:
         """Store the slot, if it holds exactly these tokens."""
         try:
+            self.save_key(slot, self.key_of(tokens), lambda file: _starts_with(file, (len(tokens), *tokens)))
+        except NotSavedError as error:
+            self.problems.add(f"The next start must read a prefix again, as its snapshot was not saved: {error}")
+            return False
+        return True
+
+    def save_key(self, slot: int, key: str, is_wanted: Callable[[Path], bool] = lambda file: True) -> int:
+        """Returns the number of tokens saved."""
+        try:
             with self._transit() as file:
-                written = self._api.save_slot(slot, file.name)
+                tokens, written = self._api.save_slot(slot, file.name)
                 # A save can report success with nothing written.
                 if not written or not file.is_file() or file.stat().st_size != written:
-                    problem = "the server did not write all of it; is the disk full?"
-                elif not _holds(file, tokens):
-                    problem = "a client took its slot first."
-                elif self._store.check_in(self._key(tokens), file):
-                    return True
-                else:
-                    problem = f"at {format_size(written)} it is over {LIMIT_VARIABLE}."
+                    raise NotSavedError("the server did not write all of it; is the disk full?")
+                if not (tokens and is_wanted(file)):
+                    raise NotSavedError("a client took its slot first." if tokens else "the slot is empty.")
+                if self._window and not make_reusable(file, self._window):
+                    raise NotSavedError("this build's files for a sliding window are not known to restore.")
+                if not self._store.check_in(key, file):
+                    raise NotSavedError(f"at {format_size(written)} it is over {LIMIT_VARIABLE}.")
+                return tokens
         except RefusedError as refusal:
-            problem = f"the server refused: {refusal.message}."
+            raise NotSavedError(f"the server refused: {refusal.message}.") from None
         except OSError as error:
-            problem = f"{error.strerror}."
-        self.problems.add(f"The next start must read a prefix again, as its snapshot was not saved: {problem}")
+            raise NotSavedError(f"{error.strerror}.") from None
+
+    def extends(self, key: str, tokens: Tokens) -> bool:
+        """Whether a stored slot begins with these tokens."""
+        file = self._store.file_of(key)
+        with contextlib.suppress(OSError):
+            return file is not None and _starts_with(file, tokens)
         return False
 
     def _load(self, slot: int, file: Path, key: str) -> int:
@@ -66,8 +86,8 @@ class Snapshots:
             self._store.discard(key)
             raise
 
-    def _key(self, tokens: Tokens) -> str:
-        return digest_of([self._identity, tokens])
+    def key_of(self, tokens: Tokens) -> str:
+        return digest_of([self.identity, tokens])
 
     @contextlib.contextmanager
     def _transit(self) -> Iterator[Path]:
@@ -78,7 +98,7 @@ class Snapshots:
             file.unlink(missing_ok=True)
 
 
-def _holds(file: Path, tokens: Tokens) -> bool:
-    counted = array("i", (len(tokens), *tokens)).tobytes()
+def _starts_with(file: Path, words: Tokens) -> bool:
+    wanted = array("i", words).tobytes()
     with file.open("rb") as opened:
-        return counted in opened.read(len(counted) + _LONGEST_HEADER)
+        return wanted in opened.read(len(wanted) + _LONGEST_HEADER)

@@ -16,6 +16,8 @@ from llmhelper.units import GIB, parse_size
 LIMIT_VARIABLE = "LLMHELPER_SNAPSHOT_LIMIT"
 _DEFAULT_LIMIT = 20 * GIB
 _FORMAT = "v1"
+# Begins the key of a saved conversation, which serves one chat where a prefix serves them all.
+CONVERSATION_MARK = "chat-"
 
 
 def configured_limit() -> int:
@@ -30,12 +32,21 @@ class SnapshotStore:
     def __init__(self, root: Path, limit: int) -> None:
         self._folder = root / _FORMAT
         self._lock = root / "store.lock"
-        self.limit = limit
+        self.root, self.limit = root, limit
+
+    def file_of(self, key: str) -> Path | None:
+        """Unverified, so not for a server to read."""
+        return next(self._folder.glob(f"{key}.*.slot"), None)
+
+    def sizes(self) -> dict[str, int]:
+        """By key."""
+        with locked(self._lock):
+            return {path.name.partition(".")[0]: path.stat().st_size for path in self._folder.glob("*.slot")}
 
     def check_out(self, key: str, target: Path) -> bool:
         """Put a verified copy at `target`. A damaged snapshot is deleted, and counts as missing."""
         with locked(self._lock):
-            stored = next(self._folder.glob(f"{key}.*.slot"), None)
+            stored = self.file_of(key)
             if stored is None:
                 return False
             os.utime(stored, ns=(time.time_ns(),) * 2)
@@ -51,9 +62,10 @@ class SnapshotStore:
         return False
 
     def check_in(self, key: str, source: Path) -> bool:
-        """Move a file in, evicting those unused the longest. False if it alone is over the cap."""
+        """Move a file in, evicting conversations, then those unused the longest. False if there is no room."""
         size = source.stat().st_size
-        if size > self.limit:
+        others = self.sizes() if key.startswith(CONVERSATION_MARK) else {}
+        if size + sum(taken for other, taken in others.items() if not other.startswith(CONVERSATION_MARK)) > self.limit:
             return False
         source.chmod(0o600)
         flush_to_disk(source)
@@ -80,7 +92,9 @@ class SnapshotStore:
     def _evict_to(self, room: int) -> None:
         stats = {path: path.stat() for path in self._folder.glob("*.slot")}
         total = sum(stat.st_size for stat in stats.values())
-        for path in sorted(stats, key=lambda each: stats[each].st_mtime_ns):
+        for path in sorted(
+            stats, key=lambda each: (not each.name.startswith(CONVERSATION_MARK), stats[each].st_mtime_ns)
+        ):
             if total <= room:
                 break
             path.unlink(missing_ok=True)

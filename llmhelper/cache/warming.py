@@ -1,23 +1,19 @@
 """Warm a server's prefixes, and report only what the server then shows to be true."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 
 from llmhelper.builds.build import FIXED_CHECKPOINT_GAP
+from llmhelper.cache.attempt import Attempt, not_warm
 from llmhelper.cache.bodies import Body
-from llmhelper.cache.cuts import Prefix, Rendered, Tokens, find_prefixes, render
+from llmhelper.cache.cuts import Prefix, Tokens, find_prefixes, render
 from llmhelper.cache.placing import Placer
-from llmhelper.cache.proof import is_hit, prove
-from llmhelper.cache.setup import CacheSetup
-from llmhelper.cache.slot import Slot, Slots, SlotTakenError
-from llmhelper.cache.snapshots import Snapshots
-from llmhelper.digests import digest_of
+from llmhelper.cache.proof import prove
+from llmhelper.cache.served import ServedCache
 from llmhelper.progress import Progress
-from llmhelper.server.api import RefusedError, ServerApi
-from llmhelper.server.usage import Usage
-from llmhelper.status import Method, PrefixStatus
+from llmhelper.server.api import RefusedError
+from llmhelper.status import PrefixStatus
 
 # A proof, and the tokens that plant the last checkpoint, must fit after the prefix.
 _ROOM_TO_ASK = 32
@@ -26,195 +22,112 @@ _LEAST_GAP = 16
 
 
 @dataclass(frozen=True)
+class Found:
+    """The prefixes of some bodies, as the server renders them now."""
+
+    bodies: Sequence[Body] = ()
+    prefixes: list[Prefix] = field(default_factory=list)
+    unusable: list[PrefixStatus] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Warming:
-    prefixes: list[PrefixStatus]
+    found: Found
+    statuses: list[PrefixStatus]
+    """One for each of the prefixes found, then the rest."""
     warnings: list[str]
 
-
-@dataclass
-class _Attempt:
-    prefix: Prefix
-    method: Method | None = None
-    tokens_read: int = 0
-    proof: Usage = field(default_factory=lambda: Usage(0, 0))
-    refusal: str | None = None
-    crowded: bool = False
-    missed_in: Slot | None = None
-
     @property
-    def hit(self) -> bool:
-        return self.refusal is None and is_hit(self.prefix, self.proof)
+    def warm_prefixes(self) -> list[Prefix]:
+        return [prefix for prefix, status in zip(self.found.prefixes, self.statuses, strict=False) if status.warm]
+
+
+def failed_warming(bodies: Sequence[Body], reason: str) -> Warming:
+    """The report of a warm-up that broke off."""
+    return Warming(Found(bodies), [not_warm(body, reason) for body in bodies], [])
 
 
 class Warmer:
-    def __init__(self, api: ServerApi, setup: CacheSetup, client_requests: Callable[[], int]) -> None:
-        """`client_requests` tells how many requests the server has answered for others."""
-        self._api, self._setup, self._plan = api, setup, setup.plan
-        self._needs_checkpoints = setup.plan.footprint.shape.kind != "attention"
-        self._slots, self._client_requests = Slots(api, setup.plan, client_requests), client_requests
+    def __init__(self, cache: ServedCache) -> None:
+        self._cache, self._plan = cache, cache.plan
         self._proven_cuts: dict[Tokens, tuple[int, ...]] = {}
-        self._proven_at_requests = 0
+        self._proven_at = 0, 0
+        # A wider gap than the builds' own is the operator's choice, and shows as a miss.
+        gap = cache.plan.checkpoint_gap if cache.needs_checkpoints else 0
+        self._gap = min(max(gap, _LEAST_GAP), FIXED_CHECKPOINT_GAP)
 
-    def warm(self, bodies: Sequence[Body], progress: Progress) -> Warming:
-        if not bodies:
-            return Warming([], [])
-        progress("Finding the prefixes")
-        rendered, unusable = self._render(bodies)
-        prefixes, warnings = self._worth_warming(find_prefixes(rendered, self._gap()))
-        attempts = [_Attempt(prefix, refusal=self._too_long(prefix)) for prefix in prefixes]
-        snapshots = self._snapshots(warnings)
-        placer = Placer(self._slots, self._plan, snapshots, progress)
-        self._place_all(placer, _live(attempts), progress)
+    def find(self, bodies: Sequence[Body]) -> Found:
+        rendered, unusable = [], []
+        for body in bodies:
+            try:
+                rendered.append(render(self._cache.api, body, self._cache.setup.markers))
+            except RefusedError as refusal:
+                unusable.append(not_warm(body, f"The server cannot render this body: {refusal.message}"))
+        prefixes = find_prefixes(rendered, self._gap)
+        least = self._gap if self._cache.needs_checkpoints else 0
+        too_short = [
+            f"{prefix.name} has only {len(prefix.tokens)} tokens before its question, too few to warm."
+            for prefix in prefixes
+            if len(prefix.tokens) <= least
+        ]
+        return Found(bodies, [prefix for prefix in prefixes if len(prefix.tokens) > least], unusable, too_short)
+
+    def warm(self, found: Found, progress: Progress) -> Warming:
+        attempts, warnings = list(map(self.attempt, found.prefixes)), list(found.warnings)
+        snapshots = self._cache.snapshots_if_any(warnings) if attempts else None
+        placer = Placer(self._cache, snapshots, progress)
+        if attempts:
+            self._place_all(placer, _live(attempts))
         if missed := self._prove(_live(attempts), progress):
             for attempt in missed:
-                self._place(placer, attempt, progress, from_scratch=True)
+                # A slot where a proof missed is like the prefix but lacks its checkpoint. It would draw every
+                # such chat away from a better one, so it is the slot to fill.
+                decoy = attempt.slot if attempt.slot and not placer.has_filled(attempt.slot) else None
+                attempt.place(placer, from_scratch=True, into=decoy)
             # A miss overwrites a slot, maybe one that was just proven, so go on until none misses.
             standing = _live(attempts)
             while self._prove(standing, progress):
                 standing = [attempt for attempt in standing if attempt.hit]
         self._proven_cuts = {each.prefix.tokens: each.prefix.cuts for each in attempts if each.hit}
-        statuses = [self._report(attempt, len(attempts)) for attempt in attempts]
-        return Warming(statuses + unusable, warnings + sorted(snapshots.problems if snapshots else ()))
+        statuses = [self.report(attempt, len(attempts)) for attempt in attempts]
+        return Warming(found, statuses + found.unusable, warnings + sorted(snapshots.problems if snapshots else ()))
 
-    def _render(self, bodies: Sequence[Body]) -> tuple[list[Rendered], list[PrefixStatus]]:
-        rendered, unusable = [], []
-        for body in bodies:
-            try:
-                rendered.append(render(self._api, body, self._setup.markers))
-            except RefusedError as refusal:
-                unusable.append(_not_warm(body, f"The server cannot render this body: {refusal.message}"))
-        return rendered, unusable
+    def attempt(self, prefix: Prefix) -> Attempt:
+        length, context = len(prefix.tokens), self._plan.context
+        too_long = f"It takes {length:,} tokens, and `context` is {context:,}. Raise `context`."
+        return Attempt(prefix, refusal=too_long if length + _ROOM_TO_ASK > context else None)
 
-    def _gap(self) -> int:
-        """A wider gap than the builds' own is the operator's choice, and shows as a miss."""
-        gap = self._plan.checkpoint_gap if self._needs_checkpoints else 0
-        return min(max(gap, _LEAST_GAP), FIXED_CHECKPOINT_GAP)
+    def report(self, attempt: Attempt, prefix_count: int) -> PrefixStatus:
+        return attempt.report(self._plan, self._gap, prefix_count)
 
-    def _worth_warming(self, prefixes: list[Prefix]) -> tuple[list[Prefix], list[str]]:
-        least = self._gap() if self._needs_checkpoints else 0
-        return [prefix for prefix in prefixes if len(prefix.tokens) > least], [
-            f"{prefix.name} has only {len(prefix.tokens)} tokens before its question, too few to warm."
-            for prefix in prefixes
-            if len(prefix.tokens) <= least
-        ]
-
-    def _too_long(self, prefix: Prefix) -> str | None:
-        if len(prefix.tokens) + _ROOM_TO_ASK <= self._plan.context:
-            return None
-        return f"It takes {len(prefix.tokens):,} tokens, and `context` is {self._plan.context:,}. Raise `context`."
-
-    def _snapshots(self, warnings: list[str]) -> Snapshots | None:
-        setup, footprint = self._setup, self._plan.footprint
-        with contextlib.suppress(OSError):
-            setup.store.trim()
-        # Since b10012 a sliding window's file restores but is not reused, and under --swa-full it
-        # is reused and changes answers.
-        if footprint.shape.window or footprint.swa_full or not setup.store.limit or setup.identity is None:
-            return None
-        if not setup.identity.still_holds():
-            warnings.append("The model or the build has changed on disk: snapshots are off until a restart.")
-            return None
-        properties = self._api.get("/props")
-        if any(properties.get("modalities", {}).values()):
-            warnings.append("With a projector loaded the server refuses snapshots, so each start reads the prefixes.")
-            return None
-        # Any client may rescale an adapter while the server runs.
-        identity = digest_of([setup.identity.digest, properties.get("build_info"), self._api.get("/lora-adapters")])
-        return Snapshots(self._api, setup.store, setup.exchange, identity)
-
-    def _place_all(self, placer: Placer, attempts: list[_Attempt], progress: Progress) -> None:
+    def _place_all(self, placer: Placer, attempts: list[Attempt]) -> None:
         # Copies made for other cuts lack a checkpoint, and a newcomer who landed on one would miss.
         recut = any(self._proven_cuts.get(each.prefix.tokens) not in (None, each.prefix.cuts) for each in attempts)
-        # After a client, a proof alone could miss and read everything, where a restore is cheap.
-        requests = self._client_requests()
-        disturbed, self._proven_at_requests = requests != self._proven_at_requests, requests
+        # After a client or a sleep, a proof alone could miss and read everything, where a restore is cheap.
+        now = self._cache.client_requests(), self._cache.log.sleeps
+        disturbed, self._proven_at, is_first = now != self._proven_at, now, not self._proven_cuts
         for attempt in attempts:
             if attempt.prefix.tokens in self._proven_cuts and not (recut or disturbed):
                 attempt.method = "kept"
             else:
-                self._place(placer, attempt, progress, from_scratch=False)
+                attempt.place(placer)
         with contextlib.suppress(RefusedError):  # the proofs will say what the server objects to
-            placer.fill_spare_slots([each.prefix for each in _live(attempts) if not each.crowded], replace_copies=recut)
+            placed = [each.prefix for each in _live(attempts) if not each.crowded]
+            placer.fill_spare_slots(placed, replace_copies=recut or is_first)
 
-    def _place(self, placer: Placer, attempt: _Attempt, progress: Progress, *, from_scratch: bool) -> None:
-        progress(f"Warming {attempt.prefix.name}")
-        with _noting_refusal(attempt):
-            try:
-                placement = placer.place(attempt.prefix, from_scratch=from_scratch, missed_in=attempt.missed_in)
-            except SlotTakenError:
-                attempt.crowded = True
-            else:
-                attempt.method = placement.method
-                attempt.tokens_read += placement.tokens_read
-
-    def _prove(self, attempts: list[_Attempt], progress: Progress) -> list[_Attempt]:
+    def _prove(self, attempts: list[Attempt], progress: Progress) -> list[Attempt]:
         """Returns those that missed."""
-        progress("Measuring reuse")
+        cache = self._cache
         for attempt in _live(attempts):
-            with _noting_refusal(attempt):
-                attempt.proof = prove(self._api, attempt.prefix, leaves_checkpoints=self._needs_checkpoints)
-                attempt.tokens_read += attempt.proof.read
-                attempt.missed_in = None if attempt.hit else self._slots.last_used()
+            progress("Measuring reuse")
+            with attempt.noting_refusal():
+                attempt.measured(prove(cache.api, attempt.prefix, leaves_checkpoints=cache.needs_checkpoints))
+                attempt.slot = cache.slots.last_used()
+                if attempt.hit and attempt.slot:
+                    cache.note(attempt.slot.number, attempt.prefix.tokens)
         return [attempt for attempt in _live(attempts) if not attempt.hit]
 
-    def _report(self, attempt: _Attempt, prefix_count: int) -> PrefixStatus:
-        prefix, proof = attempt.prefix, attempt.proof
-        return PrefixStatus(
-            name=prefix.name,
-            files=list(dict.fromkeys(source.body.file for source in prefix.sources)),
-            dialect=prefix.sources[0].body.dialect_name,
-            measured_at=_now(),
-            warm=attempt.hit,
-            tokens=len(prefix.tokens),
-            cuts=list(prefix.cuts),
-            method=attempt.method,
-            warmup_read_tokens=attempt.tokens_read,
-            reused_tokens=proof.reused,
-            prompt_tokens=proof.prompt,
-            reuse=proof.reused / proof.prompt if proof.prompt else 0.0,
-            reason=None if attempt.hit else attempt.refusal or self._likely_cause(attempt, prefix_count),
-        )
 
-    def _likely_cause(self, attempt: _Attempt, prefix_count: int) -> str:
-        plan, body = self._plan, attempt.prefix.sources[0].body
-        causes = {
-            "The body sets `cache_prompt: false`, which forbids reuse.": body.request.get("cache_prompt") is False,
-            "`--no-cache-prompt` in `args` forbids reuse.": "--no-cache-prompt" in plan.command,
-            "Clients took the slots being warmed. Run `llmhelper warmup run` when it is quieter.": attempt.crowded,
-            "This model needs a checkpoint on each cut. Remove `checkpoints` and `checkpoint_min_step`.": (
-                self._needs_checkpoints
-                and (plan.checkpoint_gap > self._gap() or plan.checkpoints < 3 * len(attempt.prefix.cuts))
-            ),
-            f"{prefix_count} prefixes compete for {plan.slots} slot(s), and the host cache did not bring this one "
-            "back. Raise `slots` or `cache_ram`, or warm fewer.": prefix_count > plan.slots,
-        }
-        return next(
-            (cause for cause, applies in causes.items() if applies),
-            "Even after a replay the server reused less. Its template may put a changing text, such as the time, "
-            "in the prefix, or a client may have taken the slot.",
-        )
-
-
-def failed_warming(bodies: Sequence[Body], reason: str) -> Warming:
-    """The report of a warm-up that broke off."""
-    return Warming([_not_warm(body, reason) for body in bodies], [])
-
-
-def _not_warm(body: Body, reason: str) -> PrefixStatus:
-    return PrefixStatus(body.name, [body.file], body.dialect_name, _now(), reason=reason)
-
-
-def _live(attempts: list[_Attempt]) -> list[_Attempt]:
+def _live(attempts: list[Attempt]) -> list[Attempt]:
     return [attempt for attempt in attempts if attempt.refusal is None]
-
-
-@contextlib.contextmanager
-def _noting_refusal(attempt: _Attempt) -> Iterator[None]:
-    try:
-        yield
-    except RefusedError as refusal:
-        attempt.refusal = f"The server refused: {refusal.message}"
-
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from llmhelper.cli import builds, doctor, inspect, lifecycle, observe, profiles, warmup
+from llmhelper.cli import builds, doctor, inspect, lifecycle, observe, profiles, service, slots, warmup
 
 app = typer.Typer(
     help="Run stock llama-server so that no chat pays twice for the same prompt prefix.",
@@ -18,6 +18,8 @@ app.command()(inspect.inspect)
 app.command()(doctor.doctor)
 app.add_typer(builds.app, name="builds")
 app.add_typer(warmup.app, name="warmup")
+app.add_typer(slots.app, name="slots")
+app.add_typer(service.app, name="service")
 app.add_typer(profiles.app, name="profiles")
 
 

@@ -11,10 +11,14 @@ from llmhelper.cli.options import DEFAULT_NAME, Json, Name, Port, ProfileArgumen
 from llmhelper.cli.output import Output, line, reporting
 from llmhelper.cli.views import started_view, status_view, warnings_view
 from llmhelper.status import Status
+from llmhelper.supervisor.patience import REPLACE_DRAIN_S, STOP_DRAIN_S
 
 if TYPE_CHECKING:
     from llmhelper.operations.lifecycle import DryRun
 
+Drain = Annotated[
+    int, typer.Option("--drain", min=0, max=86400, metavar="SECONDS", help="The longest wait for running requests.")
+]
 _STILL_STARTING = "A server that had begun to start goes on: see `llmhelper status`, or run `llmhelper stop`."
 
 
@@ -46,18 +50,20 @@ def start(
             _report(output, lifecycle.start(server, profile, port, output.progress))
 
 
-def stop(name: Name = DEFAULT_NAME, as_json: Json = False) -> None:
-    """Stop the server.
+def stop(drain: Drain = STOP_DRAIN_S, name: Name = DEFAULT_NAME, as_json: Json = False) -> None:
+    """Let running requests finish, save the conversations, and stop the server.
 
     Example: llmhelper stop --name second
     """
     with reporting(as_json) as output:
         from llmhelper.operations import lifecycle
 
-        output.result(lifecycle.stop(server_named(name), output.progress), status_view)
+        output.result(lifecycle.stop(server_named(name), output.progress, drain), status_view)
 
 
-def restart(name: Name = DEFAULT_NAME, port: Port = None, as_json: Json = False) -> None:
+def restart(
+    drain: Drain = REPLACE_DRAIN_S, name: Name = DEFAULT_NAME, port: Port = None, as_json: Json = False
+) -> None:
     """Start the last profile afresh, and return when it is warm.
 
     Example: llmhelper restart
@@ -65,18 +71,24 @@ def restart(name: Name = DEFAULT_NAME, port: Port = None, as_json: Json = False)
     with reporting(as_json, _STILL_STARTING) as output:
         from llmhelper.operations import lifecycle
 
-        _report(output, lifecycle.restart(server_named(name), port, output.progress))
+        _report(output, lifecycle.restart(server_named(name), port, output.progress, drain))
 
 
-def switch(profile: ProfileArgument, name: Name = DEFAULT_NAME, port: Port = None, as_json: Json = False) -> None:
-    """Serve another profile at the same address.
+def switch(
+    profile: ProfileArgument,
+    drain: Drain = REPLACE_DRAIN_S,
+    name: Name = DEFAULT_NAME,
+    port: Port = None,
+    as_json: Json = False,
+) -> None:
+    """Serve another profile at the same address. If it fails, the old one comes back.
 
     Example: llmhelper switch reviewer
     """
     with reporting(as_json, _STILL_STARTING) as output:
         from llmhelper.operations import lifecycle
 
-        _report(output, lifecycle.switch(server_named(name), profile, port, output.progress))
+        _report(output, lifecycle.switch(server_named(name), profile, port, output.progress, drain))
 
 
 def _report(output: Output, status: Status) -> None:

@@ -8,6 +8,7 @@ from llmhelper.cli.options import DEFAULT_NAME, Json, Name, server_named
 from llmhelper.cli.output import printable, reporting
 from llmhelper.cli.views import status_view
 from llmhelper.errors import LlmhelperError
+from llmhelper.operations.status import full_status
 from llmhelper.supervisor.journal import has_log, read_log
 
 _NOTHING_RUNNING = 3
@@ -19,7 +20,7 @@ def status(name: Name = DEFAULT_NAME, as_json: Json = False) -> None:
     Example: llmhelper status --json
     """
     with reporting(as_json) as output:
-        current = server_named(name).status()
+        current = full_status(server_named(name))
         output.result(current, status_view)
     if not current.running:
         raise typer.Exit(_NOTHING_RUNNING)

@@ -24,7 +24,7 @@ def status_view(status: Status) -> list[Text]:
     if status.error:
         lines += [row("error", status.error), row("hint", status.remedy or "")]
     if not status.running:
-        return lines
+        return lines + _disk_view(status)
     lines += [
         row("url", (status.url or "", "bold cyan")),
         row("model", f"{status.model} ({status.model_kind})"),
@@ -33,11 +33,34 @@ def status_view(status: Status) -> list[Text]:
         *(memory_view(status.memory) if status.memory else []),
         *prefixes_view(status.prefixes),
         row("reuse", _reuse(status.reuse)),
+        *_history_view(status),
+        *_disk_view(status),
     ]
     if status.activity:
         done = "" if status.activity_fraction is None else f" ({status.activity_fraction:.0%})"
         lines.append(row("now", status.activity + done))
     return lines + warnings_view(status.warnings)
+
+
+def _history_view(status: Status) -> list[Text]:
+    lines = []
+    if status.restored_conversations:
+        lines.append(row("chats", f"{status.restored_conversations} restored from the last stop"))
+    if status.last_failure:
+        cause = status.last_failure.splitlines()[0].removesuffix(" Its log ends:")
+        lead = "back after " if status.rolled_back_from else f"restarted {status.restarts} time(s); the last: "
+        lines.append(row("failure", (lead + cause, "yellow")))
+    if status.profile_changed:
+        changed = f"{', '.join(status.changed_files)} changed since the start; `llmhelper restart` applies that"
+        lines.append(row("profile", (changed, "yellow")))
+    return lines
+
+
+def _disk_view(status: Status) -> list[Text]:
+    if (disk := status.disk) is None:
+        return []
+    sizes = {"models": disk.models_bytes, "builds": disk.builds_bytes, "snapshots": disk.snapshots_bytes}
+    return [row("disk", ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items()))]
 
 
 def started_view(status: Status) -> list[Text]:

@@ -14,10 +14,10 @@ class MemoryLimit:
     free: int
 
 
-def memory_limit(root: Path) -> MemoryLimit | None:
+def memory_limit(root: Path, process: str = "self") -> MemoryLimit | None:
     """The tightest limit, and the least room, among this process's group and its ancestors."""
     limits = []
-    for folder in _groups(root, "memory"):
+    for folder in _groups(root, "memory", process):
         # Past memory.high the kernel throttles the group to a crawl, so it is a limit too.
         caps = [numbers(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")]
         if found := [cap[0] for cap in caps if cap]:
@@ -27,10 +27,17 @@ def memory_limit(root: Path) -> MemoryLimit | None:
     return MemoryLimit(min(each.limit for each in limits), min(each.free for each in limits))
 
 
-def cpu_quota(root: Path) -> float | None:
+def memory_events(root: Path) -> list[Path]:
+    """The files that may count this group's out-of-memory kills, its own first."""
+    return [
+        folder / name for folder in _groups(root, "memory", "self") for name in ("memory.events", "memory.oom_control")
+    ]
+
+
+def cpu_quota(root: Path, process: str = "self") -> float | None:
     """How many CPUs' worth of time this process may use."""
     quotas = []
-    for folder in _groups(root, "cpu"):
+    for folder in _groups(root, "cpu", process):
         pair = numbers(folder / "cpu.max") or (
             numbers(folder / "cpu.cfs_quota_us") + numbers(folder / "cpu.cfs_period_us")
         )
@@ -51,9 +58,9 @@ def _unreclaimable(folder: Path) -> int:
     return max(0, used[0] - max(0, amount("active_file", "inactive_file") - mapped))
 
 
-def _groups(root: Path, controller: str) -> Iterator[Path]:
+def _groups(root: Path, controller: str, process: str) -> Iterator[Path]:
     """The folders of this process's group and its visible ancestors, in each hierarchy."""
-    memberships = re.findall(r"^\d+:([^:]*):(.*)$", read(root / "proc/self/cgroup"), re.MULTILINE)
+    memberships = re.findall(r"^\d+:([^:]*):(.*)$", read(root / f"proc/{process}/cgroup"), re.MULTILINE)
     mounts = re.findall(
         r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$", read(root / "proc/self/mountinfo"), re.MULTILINE
     )

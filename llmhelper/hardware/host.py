@@ -20,15 +20,16 @@ class Host:
     """Set when a quota or an affinity mask allows fewer threads than the server would start."""
 
 
-def detect_host(root: Path = Path("/")) -> Host:
+def detect_host(root: Path = Path("/"), parent: int | None = None) -> Host:
+    """For a child of this process, or of `parent`, whose limits may be another cgroup's."""
     memory = psutil.virtual_memory()
-    limit = cgroup.memory_limit(root)
+    limit = cgroup.memory_limit(root, str(parent or "self"))
     available = max(0, memory.available - _mapped_files(root))
     return Host(
         total_memory=min(memory.total, limit.limit) if limit else memory.total,
         free_memory=min(available, limit.free) if limit else available,
         memory_limited_by_cgroup=limit is not None and limit.limit < memory.total,
-        cpu_limit=_cpu_limit(root),
+        cpu_limit=_cpu_limit(root, parent),
     )
 
 
@@ -38,9 +39,9 @@ def _mapped_files(root: Path) -> int:
     return max(0, int(kib.get("Mapped", 0)) - int(kib.get("Shmem", 0)) - int(kib.get("Mlocked", 0))) * KIB
 
 
-def _cpu_limit(root: Path) -> int | None:
+def _cpu_limit(root: Path, parent: int | None) -> int | None:
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-    if quota := cgroup.cpu_quota(root):
+    allowed = len(os.sched_getaffinity(parent or 0)) if hasattr(os, "sched_getaffinity") else cores
+    if quota := cgroup.cpu_quota(root, str(parent or "self")):
         allowed = min(allowed, max(1, int(quota)))
     return allowed if allowed < cores else None

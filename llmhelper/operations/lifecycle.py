@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,13 +10,15 @@ from llmhelper.errors import LlmhelperError
 from llmhelper.files import locked
 from llmhelper.home import Home
 from llmhelper.operations.prepare import make_launch, prepare, read_inputs, supply
+from llmhelper.operations.status import full_status
 from llmhelper.plan.flags import Flag
 from llmhelper.profile.catalog import DEFAULT_PROFILE, find_profile, named_profiles
 from llmhelper.progress import Progress
 from llmhelper.server.address import check_can_listen
 from llmhelper.status import MemoryBudget, Status
 from llmhelper.supervisor.client import ManagedServer
-from llmhelper.supervisor.launch import Launch
+from llmhelper.supervisor.launch import Launch, code_fingerprint, packed
+from llmhelper.supervisor.patience import REPLACE_DRAIN_S, STOP_DRAIN_S
 from llmhelper.supervisor.record import Request
 from llmhelper.supervisor.spawn import registered, spawn_supervisor
 
@@ -34,7 +36,7 @@ class DryRun:
 
 
 def dry_run(server: ManagedServer, profile: str | None, port: int | None, progress: Progress) -> DryRun:
-    inputs = read_inputs(server.home, _request(server.home, profile, port))
+    inputs = read_inputs(server.home, request_for(server.home, profile, port))
     prepared = prepare(server, supply(server.home, inputs, progress), progress)
     plan, folder = prepared.plan, str(inputs.profile.path.resolve().parent)
     return DryRun(
@@ -44,13 +46,12 @@ def dry_run(server: ManagedServer, profile: str | None, port: int | None, progre
 
 def start(server: ManagedServer, profile: str | None, port: int | None, progress: Progress) -> Status:
     """Returns when the server is ready. Starting what already runs changes nothing."""
-    request = _request(server.home, profile, port)
+    request = request_for(server.home, profile, port)
     with _exclusive(server, progress):
-        if (status := server.status()).running:
-            _refuse_another(server, status, request, any_profile=profile is None)
-        else:
-            spawn_supervisor(server.folder, _clearing_the_way(server, request, progress))
-    return server.wait_until_ready(progress)
+        if not (status := server.status()).running:
+            return _launch(server, request, STOP_DRAIN_S, progress)
+        _refuse_another(server, status, request, any_profile=profile is None)
+        return full_status(server, server.wait_until_ready(progress))
 
 
 def run_in_foreground(
@@ -59,52 +60,73 @@ def run_in_foreground(
     """Be the supervisor, until a signal or `stop` ends the server."""
     from llmhelper.supervisor.daemon import Supervisor
 
-    request = _request(server.home, profile, port)
+    request = request_for(server.home, profile, port)
     with _exclusive(server, progress):
         if (status := server.status()).running:
             raise LlmhelperError(f"{status.profile!r} already runs at {status.url}.", "Run `llmhelper stop` first.")
-        with _clearing_the_way(server, request, progress) as planned:
+        with _clearing_the_way(server, _planned(server, request, progress), STOP_DRAIN_S, progress) as planned:
             launch = registered(planned, os.getpid())
     final = Supervisor(launch, progress).run(on_ready)
     if final.error:
         raise LlmhelperError(final.error, final.remedy or "")
 
 
-def stop(server: ManagedServer, progress: Progress) -> Status:
+def stop(server: ManagedServer, progress: Progress, drain_s: float = STOP_DRAIN_S) -> Status:
     if server.folder.exists():
+        if server.status().state in ("starting", "warming"):  # whoever holds the lock is only waiting
+            server.stop(progress, drain_s)
         with _exclusive(server, progress):
-            server.stop(progress)
-    return server.status()
+            server.stop(progress, drain_s)
+    return full_status(server)
 
 
-def restart(server: ManagedServer, port: int | None, progress: Progress) -> Status:
+def restart(server: ManagedServer, port: int | None, progress: Progress, drain_s: float = REPLACE_DRAIN_S) -> Status:
     """Start the last profile afresh, as it is now on disk."""
     with _exclusive(server, progress):
         record = server.record()
         if record is None:
             raise LlmhelperError("No server has been started under this name.", "Run `llmhelper start PROFILE`.")
         request = Request(record.request.profile, record.request.host, port or record.request.port)
-        spawn_supervisor(server.folder, _clearing_the_way(server, request, progress))
-    return server.wait_until_ready(progress)
+        return _launch(server, request, drain_s, progress)
 
 
-def switch(server: ManagedServer, profile: str, port: int | None, progress: Progress) -> Status:
+def switch(
+    server: ManagedServer, profile: str, port: int | None, progress: Progress, drain_s: float = REPLACE_DRAIN_S
+) -> Status:
     """Serve another profile at the address that clients already use."""
-    request = _request(server.home, profile, port)
+    request = request_for(server.home, profile, port)
     with _exclusive(server, progress):
         record = server.record()
         if record and record.status.state != "stopped":
             request = Request(request.profile, record.host, port or record.port)
-        spawn_supervisor(server.folder, _clearing_the_way(server, request, progress))
-    return server.wait_until_ready(progress)
+        return _launch(server, request, drain_s, progress)
+
+
+def _launch(server: ManagedServer, request: Request, drain_s: float, progress: Progress) -> Status:
+    """A running supervisor does the replacing, so it is finished, or undone, even if this command is killed."""
+    record = server.record()
+    if record and record.code == code_fingerprint() and server.try_asking({"do": "status"}, record):
+        with _planned(server, request, progress) as launch:
+            if not server.try_asking({"do": "replace", "launch": packed(launch), "drain_s": drain_s}, record):
+                spawn_supervisor(server.folder, _clearing_the_way(server, nullcontext(launch), drain_s, progress))
+    else:
+        planned = _planned(server, request, progress)
+        spawn_supervisor(server.folder, _clearing_the_way(server, planned, drain_s, progress))
+    status = server.wait_until_ready(progress)
+    if status.rolled_back_from:
+        warmth = ", warm" if status.warm else ""
+        raise LlmhelperError(
+            status.last_failure or "The new profile failed.",
+            f"{status.profile!r} is back at {status.url}{warmth}. `llmhelper logs` has the rest.",
+        )
+    return full_status(server, status)
 
 
 def _exclusive(server: ManagedServer, progress: Progress) -> AbstractContextManager[None]:
-    """Not held while the server warms, so that `stop` can interrupt that."""
     return locked(server.folder / "command.lock", progress)
 
 
-def _request(home: Home, profile: str | None, port: int | None) -> Request:
+def request_for(home: Home, profile: str | None, port: int | None) -> Request:
     reference = DEFAULT_PROFILE if profile is None else profile
     return Request(reference if reference in named_profiles(home) else str(find_profile(home, reference)), port=port)
 
@@ -126,18 +148,23 @@ def _refuse_another(server: ManagedServer, status: Status, request: Request, any
 
 
 @contextmanager
-def _clearing_the_way(server: ManagedServer, request: Request, progress: Progress) -> Iterator[Launch]:
-    """Whatever runs now is stopped last, once nothing else can be found wrong.
-
-    No other server can plan until the block has put this one's promise on record.
-    """
+def _planned(server: ManagedServer, request: Request, progress: Progress) -> Iterator[Launch]:
+    """Whatever runs is still untouched. No other server can plan until the block has put this promise on record."""
     inputs = read_inputs(server.home, request)
     host, port = inputs.profile.host, inputs.profile.port
     record = server.record()
-    port_is_ours = bool(record and record.port == port and record.server and record.server.alive)
+    port_is_ours = record and record.port == port and (record.is_live or server.status().pid)
     check_can_listen(host, 0 if port_is_ours else port)
     supplies = supply(server.home, inputs, progress)
     with locked(server.home.servers / ".plan.lock", progress):
-        launch = make_launch(server, request, prepare(server, supplies, progress), progress)
-        server.stop(progress)
+        yield make_launch(server, request, prepare(server, supplies, progress), progress)
+
+
+@contextmanager
+def _clearing_the_way(
+    server: ManagedServer, planned: AbstractContextManager[Launch], drain_s: float, progress: Progress
+) -> Iterator[Launch]:
+    """For a new supervisor: an orphan, or a supervisor that is stuck or from before an upgrade, goes last."""
+    with planned as launch:
+        server.stop(progress, drain_s)
         yield launch

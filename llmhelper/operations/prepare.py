@@ -18,6 +18,7 @@ from llmhelper.home import Home
 from llmhelper.models.locate import locate_model, model_if_here
 from llmhelper.models.model import Model, read_companions
 from llmhelper.operations.room import measure_room
+from llmhelper.operations.status import contents_of
 from llmhelper.plan.demand import Demand
 from llmhelper.plan.plan import Plan, demand_of, make_plan
 from llmhelper.profile.arguments import value_of
@@ -30,6 +31,7 @@ from llmhelper.server.environment import api_key, server_environment
 from llmhelper.status import Status
 from llmhelper.supervisor.client import ManagedServer
 from llmhelper.supervisor.launch import Launch
+from llmhelper.supervisor.patience import Patience
 from llmhelper.supervisor.record import Record, Request
 from llmhelper.units import KIB
 
@@ -44,6 +46,7 @@ class Inputs:
     profile: Profile
     bodies: list[Body]
     api_key: str | None
+    digests: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class Prepared:
 def read_inputs(home: Home, request: Request) -> Inputs:
     written = load_profile(find_profile(home, request.profile))
     profile = written.model_copy(update={"host": request.host or written.host, "port": request.port or written.port})
-    return Inputs(profile, warmup_bodies(profile), api_key(profile))
+    return Inputs(profile, warmup_bodies(profile), api_key(profile), contents_of([profile.path, *profile.warmup]))
 
 
 def warmup_bodies(profile: Profile) -> list[Body]:
@@ -135,11 +138,12 @@ def make_launch(server: ManagedServer, request: Request, prepared: Prepared, pro
         warnings=prepared.warnings,
     )
     return Launch(
-        record=Record(request, profile.host, profile.port, status),
+        record=Record(request, profile.host, profile.port, status, inputs=inputs.digests),
         folder=server.folder,
-        working_folder=profile.path.resolve().parent,
         url=url,
         cache=CacheSetup(plan, profile.shared_until, identity, store, home.exchange(server.name)),
+        patience=Patience.from_environment(),
+        profile=profile,
         bodies=inputs.bodies,
         environment=_RETURN_FREED_MEMORY | prepared.build.environment,
         api_key=inputs.api_key,

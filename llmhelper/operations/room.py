@@ -12,7 +12,10 @@ from llmhelper.supervisor.client import ManagedServer, all_servers
 
 def measure_room(server: ManagedServer, build: Build, devices: Sequence[Device]) -> Room:
     """As though whatever runs under this server's name had already stopped."""
-    return room_left(detect_host(), build.gpus, devices, list(_tenants(server)))
+    record = server.record()
+    # A running supervisor starts the next server too, within its own limits: a service's, say.
+    parent = record.supervisor.pid if record and record.supervisor and record.supervisor.alive else None
+    return room_left(detect_host(parent=parent), build.gpus, devices, list(_tenants(server)))
 
 
 def _tenants(server: ManagedServer) -> Iterator[Tenant]:
@@ -21,7 +24,7 @@ def _tenants(server: ManagedServer) -> Iterator[Tenant]:
             yield Tenant(
                 name=each.name,
                 memory=record.status.memory,
-                resident=resident_memory(record.server) + resident_memory(record.supervisor),
+                resident=resident_memory(record.supervisor) or resident_memory(record.server),
                 is_loaded=record.status.state != "starting",
                 is_replaced=each.name == server.name,
             )

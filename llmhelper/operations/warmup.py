@@ -10,7 +10,7 @@ from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.operations.prepare import warmup_bodies
 from llmhelper.profile.loader import load_profile
 from llmhelper.progress import Progress
-from llmhelper.status import PrefixStatus
+from llmhelper.status import PrefixStatus, Status
 from llmhelper.supervisor.client import ManagedServer
 
 
@@ -36,7 +36,7 @@ def run_warmup(
     bodies = [body for body in warmup_bodies(profile) if Path(body.file) not in paths] + given
     if not bodies:
         raise BadInputError(f"{profile.path} names no warm-up file.", "Add `warmup:` to it, or name a file here.")
-    status = server.warm([asdict(body) for body in bodies], progress)
+    status = Status.from_json(server.ask({"do": "warm", "bodies": [asdict(body) for body in bodies]}, progress))
     judged = [prefix for prefix in status.prefixes if not paths or set(map(Path, prefix.files)) & set(paths)]
     warm = bool(judged) and all(prefix.warm for prefix in judged)
     passed = warm if min_reuse is None else bool(judged) and all(prefix.reuse >= min_reuse for prefix in judged)

@@ -82,7 +82,7 @@ def footprint_of(profile: Profile, shape: Shape, saves_one_window: bool) -> Foot
         shape,
         profile.kv_type,
         ubatch=min(ubatch, batch or _DEFAULT_BATCH),
-        swa_full=has_flag(profile.args, "--swa-full"),
+        swa_full=has_flag(profile.args, "--swa-full") or "LLAMA_ARG_SWA_FULL" in profile.env,
         flash_attention=value_of(profile.args, "-fa", "--flash-attn") not in ("off", "0", "false", "disabled"),
         saves_one_window=saves_one_window,
     )

@@ -44,6 +44,22 @@ class Plan:
     warnings: tuple[str, ...]
 
     @property
+    def cache_is_complete(self) -> bool:
+        """Whatever leaves a slot goes to the host cache, and a chat that no slot is close to looks there."""
+        return self.copies_idle_slots or (self.slots == 1 and self.memory.cache_ram_mib > 0)
+
+    def with_half_the_cache(self) -> "Plan":
+        memory, half = self.memory, max(1, self.memory.cache_ram_mib // 2)
+        smaller = Flag(("--cache-ram", str(half)), "halved after the host ran out of memory")
+        return replace(
+            self,
+            flags=tuple(smaller if flag.words[0] == "--cache-ram" else flag for flag in self.flags),
+            memory=replace(
+                memory, cache_ram_mib=half, peak_host_mib=memory.peak_host_mib - memory.cache_ram_mib + half
+            ),
+        )
+
+    @property
     def command(self) -> list[str]:
         return [word for flag in self.flags for word in flag.words]
 

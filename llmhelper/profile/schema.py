@@ -60,6 +60,10 @@ class Profile(Settings):
     path: Path
     lines: dict[str, int]
 
+    @property
+    def may_sleep(self) -> bool:
+        return "--sleep-idle-seconds" in self.args
+
     def place(self, key: str) -> str:
         return f"{self.path}:{self.lines[key]}" if key in self.lines else str(self.path)
 

@@ -4,6 +4,7 @@ import errno
 import ipaddress
 import os
 import socket
+import sys
 
 from llmhelper.errors import LlmhelperError
 
@@ -27,11 +28,13 @@ def check_can_listen(host: str, port: int) -> None:
     """Refuse an address that is taken, or is not this machine's. Port 0 checks the host alone."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        with socket.socket(family, kind) as trial:
-            # As the server does, so that a connection closed a moment ago is no obstacle.
-            if os.name == "posix":
-                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            trial.bind(address)
+        # Outside Linux, one address can be bound beside another program's wildcard, and would take its clients.
+        for each in [address] if sys.platform == "linux" else [address, ("", port)]:
+            with socket.socket(family, kind) as trial:
+                # As the server does, so that a connection closed a moment ago is no obstacle.
+                if os.name == "posix":
+                    trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                trial.bind(each)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise LlmhelperError(

@@ -33,6 +33,9 @@ class SlotState:
     task: int | None
     """The last that it ran. Numbers only rise."""
     last_used_by_us: bool
+    tokens: int | None = None
+    """b9222 does not say."""
+    generated: int = 0
 
     @property
     def used(self) -> bool:
@@ -46,8 +49,6 @@ class ServerApi:
         self._http = httpx.Client(
             base_url=url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
-            # A long prefix takes as long as it takes; a server that dies closes the connection.
-            timeout=httpx.Timeout(None, connect=10),
             limits=httpx.Limits(max_keepalive_connections=0),
             trust_env=False,  # prompts must not go to a proxy
             verify=False,  # there is no TLS here, and loading certificates slows every start
@@ -59,8 +60,8 @@ class ServerApi:
         except httpx.TransportError:
             return False
 
-    def get(self, path: str) -> Any:
-        with self._request("GET", path) as response:
+    def get(self, path: str, timeout_s: float | None = None) -> Any:
+        with self._request("GET", path, timeout_s=timeout_s) as response:
             return json.loads(response.read())
 
     def post(self, path: str, body: Json) -> Any:
@@ -109,20 +110,26 @@ class ServerApi:
                     on_progress(progress["processed"] / progress["total"])
         raise LlmhelperError("llama-server broke off its answer.", "See `llmhelper logs`.")
 
-    def slots(self) -> list[SlotState]:
+    def slots(self, timeout_s: float | None = None) -> list[SlotState]:
         return [
             SlotState(
                 id=slot["id"],
                 busy=slot["is_processing"],
                 task=slot.get("id_task"),
                 last_used_by_us=_OWN_TAG.items() <= slot.get("params", {}).items(),
+                tokens=slot.get("n_prompt_tokens"),
+                generated=sum(each.get("n_decoded", 0) for each in _listed(slot.get("next_token", []))),
             )
-            for slot in self.get("/slots")
+            for slot in self.get("/slots", timeout_s)
         ]
 
-    def save_slot(self, slot: int, filename: str) -> int:
-        """Returns the number of bytes that the server says it wrote."""
-        return int(self.post(f"/slots/{slot}?action=save", {"filename": filename})["n_written"])
+    def is_busy(self) -> bool:
+        return any(state.busy for state in self.slots())
+
+    def save_slot(self, slot: int, filename: str) -> tuple[int, int]:
+        """Returns the number of tokens, and of bytes, that the server says it wrote."""
+        reply = self.post(f"/slots/{slot}?action=save", {"filename": filename})
+        return int(reply["n_saved"]), int(reply["n_written"])
 
     def restore_slot(self, slot: int, filename: str) -> int:
         """Returns the number of tokens restored."""
@@ -140,17 +147,23 @@ class ServerApi:
         return usage
 
     @contextlib.contextmanager
-    def _request(self, method: str, path: str, body: Json | None = None) -> Iterator[httpx.Response]:
+    def _request(
+        self, method: str, path: str, body: Json | None = None, timeout_s: float | None = None
+    ) -> Iterator[httpx.Response]:
         content = None if body is None else json.dumps(body)
+        # A long prefix takes as long as it takes; a server that dies, or is killed as hung, closes the connection.
+        timeout, headers = httpx.Timeout(timeout_s, connect=timeout_s or 10), {"Content-Type": "application/json"}
         try:
-            with self._http.stream(
-                method, path, content=content, headers={"Content-Type": "application/json"}
-            ) as response:
+            with self._http.stream(method, path, content=content, headers=headers, timeout=timeout) as response:
                 if response.is_error:
                     raise _refusal(response.status_code, _json_or_nothing(response.read()))
                 yield response
         except httpx.TransportError as error:
             raise LlmhelperError(f"llama-server stopped answering: {error}", "See `llmhelper logs`.") from None
+
+
+def _listed(value: Any) -> list[Json]:
+    return value if isinstance(value, list) else [value]
 
 
 def _events(response: httpx.Response) -> Iterator[Json]:

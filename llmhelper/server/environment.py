@@ -7,7 +7,7 @@ from llmhelper.profile.schema import Profile
 from llmhelper.units import KIB
 
 # These would change the server behind the profile's back, or are none of its business.
-_DROPPED = ("LLAMA_ARG_", "LLAMA_LOG_", "LLAMA_SERVER_SLOTS_DEBUG", "GITHUB_TOKEN", "GH_TOKEN")
+_DROPPED = ("LLAMA_ARG_", "LLAMA_LOG_", "LLAMA_SERVER_SLOTS_DEBUG", "GITHUB_TOKEN", "GH_TOKEN", "NOTIFY_SOCKET")
 _KEY_FILE_LIMIT = 256 * KIB
 
 

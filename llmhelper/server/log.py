@@ -1,51 +1,97 @@
-"""Find each request's usage in the server's log. Until b11434, /metrics has no count of reused tokens."""
+"""Follow a server by its log, which costs it nothing. Until b11434, /metrics has no count of reused tokens."""
 
 import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from llmhelper.server.usage import Usage
 
-_SLOT = re.compile(r"\bslot +\S+: id +(\d+) \| task -?\d+ \|")
+_SLOT = re.compile(r"\bslot +\S+: id +(\d+) \| task (-?\d+) \|")
 _LAUNCH = re.compile(r"\| processing task(?:, is_child = (\d))?")
 _TIMING = re.compile(r"(?:^|\|) *(prompt )?eval time = +\S+ ms / +(\d+) tokens")
 _STOP = re.compile(r"\| stop processing: n_tokens = (\d+), truncated = (\d)")
+_EVICTION = re.compile("removing oldest entry|exceeds cache size limit")
+_SLEEP = re.compile("server is (entering|exiting) sleeping state")
 
 
 @dataclass
 class _Request:
+    task: int
     is_child: bool
+    keeps_start: bool
+    """What it reuses is what its slot held, with its checkpoints, and not an entry from the host cache."""
     read: int | None = None
     generated: int | None = None
 
 
-class UsageParser:
+class ServerLog:
     """Calls `on_request` as each request ends; with None if the log does not tell, as after an abort."""
 
     def __init__(self, on_request: Callable[[Usage | None], None]) -> None:
         self._on_request = on_request
-        self._running: dict[str, _Request] = {}
-        self._slot = ""
+        self._running: dict[int, _Request] = {}
+        self._slot = -1
+        self._taken_as_oldest: set[int] = set()
+        # For each slot: (task, tokens that it kept), with only those entries that no later one undercuts.
+        self._kept: dict[int, list[tuple[int, int]]] = {}
+        self.lines = 0
+        self.last_active: dict[int, float] = {}
+        self.tokens_held: dict[int, int] = {}
+        self.has_evicted = False
+        self.asleep = False
+        self.sleeps = 0
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._running)
+
+    @property
+    def last_activity(self) -> float:
+        return max(list(self.last_active.values()), default=0)
+
+    def kept_since(self, slot: int, task: int) -> int | None:
+        """How many of its first tokens a slot has kept through all the tasks after this one; None if it ran none."""
+        return next((tokens for later, tokens in self._kept.get(slot, []) if later > task), None)
 
     def feed(self, line: str) -> None:
+        self.lines += 1
         # b9222's timing lines name no slot: they continue the line before.
         if slot := _SLOT.search(line):
-            self._slot = slot[1]
-        if launch := _LAUNCH.search(line):
-            self._running[self._slot] = _Request(is_child=launch[1] == "1")
-        elif self._slot not in self._running:
-            return
-        elif timing := _TIMING.search(line):
-            setattr(self._running[self._slot], "read" if timing[1] else "generated", int(timing[2]))
-        elif stop := _STOP.search(line):
-            self._finish(self._running.pop(self._slot), held=int(stop[1]), truncated=stop[2] == "1")
+            self._slot = int(slot[1])
+            self.last_active[self._slot] = time.monotonic()
+            if "selected slot by LRU" in line:
+                self._taken_as_oldest.add(self._slot)
+            elif launch := _LAUNCH.search(line):
+                keeps_start = self._slot not in self._taken_as_oldest
+                self._running[self._slot] = _Request(int(slot[2]), launch[1] == "1", keeps_start)
+                self._taken_as_oldest.discard(self._slot)
+        elif sleep := _SLEEP.search(line):
+            self.asleep = sleep[1] == "entering"
+            self.sleeps += self.asleep
+        self.has_evicted |= bool(_EVICTION.search(line))
+        if request := self._running.get(self._slot):
+            self._follow(request, line)
 
-    def _finish(self, request: _Request, held: int, truncated: bool) -> None:
-        if request.is_child:  # one of `n` answers to a prompt that was read once
-            return
-        if request.read is None or request.generated is None or truncated:
-            self._on_request(None)
-            return
-        # The last token generated is never put in the slot.
-        reused = held - (request.generated - 1) - request.read
-        self._on_request(Usage(reused, request.read) if reused >= 0 else None)
+    def _follow(self, request: _Request, line: str) -> None:
+        if timing := _TIMING.search(line):
+            setattr(request, "read" if timing[1] else "generated", int(timing[2]))
+        elif "erasing old context checkpoint" in line:  # the oldest are those on the cuts
+            request.keeps_start = False
+        elif stop := _STOP.search(line):
+            self.tokens_held[self._slot] = int(stop[1])
+            usage = _usage(request, held=int(stop[1]), truncated=stop[2] == "1")
+            kept = usage.reused if usage and request.keeps_start and not request.is_child else 0
+            earlier = [each for each in self._kept.get(self._slot, []) if each[1] < kept]
+            self._kept[self._slot] = [*earlier, (request.task, kept)]
+            if not request.is_child:  # one of `n` answers to a prompt that was read once
+                self._on_request(usage)
+            del self._running[self._slot]
+
+
+def _usage(request: _Request, held: int, truncated: bool) -> Usage | None:
+    if request.read is None or request.generated is None or truncated:
+        return None
+    # The last token generated is never put in the slot.
+    reused = held - (request.generated - 1) - request.read
+    return Usage(reused, request.read) if reused >= 0 else None

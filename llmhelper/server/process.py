@@ -9,7 +9,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:
+    import psutil
 
 _KILL_WAIT_S = 30
 _PR_SET_PDEATHSIG = 1
@@ -104,20 +107,42 @@ def _die_with_parent() -> Callable[[], None] | None:
     return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
-def describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+def family_of(process: ProcessId | None) -> "list[psutil.Process]":
+    """A process and its descendants: `binary` may be a script that runs the real server."""
+    import psutil
+
+    try:
+        leader = psutil.Process(process.pid) if process and process.alive else None
+        return [leader, *leader.children(recursive=True)] if leader else []
+    except psutil.Error:
+        return []
 
 
 def resident_memory(process: ProcessId | None) -> int:
-    """What ending it would free. Pages that two servers share count half for each."""
+    """What ending it and its descendants would free. Pages that two servers share count half for each."""
     import psutil
 
-    if process is None or not process.alive:
-        return 0
-    try:
-        found = psutil.Process(process.pid)
-        return int(found.memory_full_info().pss if sys.platform == "linux" else found.memory_info().rss)
-    except psutil.Error:
-        return 0
+    total = 0
+    for each in family_of(process):
+        with contextlib.suppress(psutil.Error):
+            total += each.memory_full_info().pss if sys.platform == "linux" else each.memory_info().rss
+    return total
+
+
+def mark_of(supervisor: ProcessId) -> dict[str, str]:
+    """For a server's environment, so that whatever it leaves behind can be known for llmhelper's own."""
+    return {"LLMHELPER_SUPERVISOR": f"{supervisor.pid}/{supervisor.birth}"}
+
+
+def marked_by(supervisor: ProcessId | None) -> list[ProcessId]:
+    import psutil
+
+    if supervisor is None:
+        return []
+    mark = mark_of(supervisor).items()
+    found = (
+        ProcessId.of(each.pid)
+        for each in psutil.process_iter(["environ"])
+        if mark <= (each.info["environ"] or {}).items()
+    )
+    return [each for each in found if each.alive]

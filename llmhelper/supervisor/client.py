@@ -3,18 +3,19 @@
 import contextlib
 import time
 from dataclasses import replace
-from typing import Any
 
 from llmhelper.errors import LlmhelperError
 from llmhelper.home import Home
-from llmhelper.progress import Progress
+from llmhelper.progress import Progress, silent
+from llmhelper.server.process import ProcessId, marked_by
 from llmhelper.status import Status
 from llmhelper.supervisor import control
+from llmhelper.supervisor.patience import SERVER_GRACE_S, STOP_DRAIN_S
 from llmhelper.supervisor.record import Record, load_record
 
-SERVER_GRACE_S = 10
-_SUPERVISOR_GRACE_S = SERVER_GRACE_S + 5
 _STATUS_TIMEOUT_S = 5
+# With nothing new to report for this long after the drain, a supervisor that is stopping is made to.
+_STOP_PATIENCE_S = 60
 
 
 def ended(status: Status, failure: LlmhelperError | None = None) -> Status:
@@ -46,9 +47,8 @@ class ManagedServer:
         record = self.record()
         if record is None:
             return Status(self.name)
-        if record.control and _supervised(record):
-            with contextlib.suppress(OSError):
-                return Status.from_json(control.call(record.control, {"do": "status"}, timeout_s=_STATUS_TIMEOUT_S))
+        if answer := self.try_asking({"do": "status"}, record):
+            return _checked(Status.from_json(answer))
         supervised = _supervised(record)
         # A supervisor that has just ended has written why.
         record = self.record() or record
@@ -61,6 +61,23 @@ class ManagedServer:
             return replace(record.status, warm=False, warnings=[*record.status.warnings, unheard])
         return record.status
 
+    def try_asking(self, request: control.Json, record: Record | None) -> control.Json | None:
+        """For what is answered at once. None if no supervisor does."""
+        if record and record.control and _supervised(record):
+            with contextlib.suppress(OSError):
+                return control.call(record.control, request, timeout_s=_STATUS_TIMEOUT_S)
+        return None
+
+    def ask(self, request: control.Json, progress: Progress = silent) -> control.Json:
+        """For work on a server's cache, which waits until it is ready."""
+        if not self.status().running:
+            raise LlmhelperError("No server is running.", "Run `llmhelper start PROFILE` first.")
+        self.wait_until_ready(progress)
+        if (record := self.record()) and record.control:
+            with contextlib.suppress(OSError):
+                return control.call(record.control, request, progress)
+        raise LlmhelperError("The supervisor broke off.", "See `llmhelper status` and `llmhelper logs`.")
+
     def wait_until_ready(self, progress: Progress) -> Status:
         pause = 0.01
         while (status := self.status()).state in ("starting", "warming"):
@@ -71,29 +88,34 @@ class ManagedServer:
             raise LlmhelperError(status.error or "The server was stopped before it was ready.", status.remedy or "")
         return status
 
-    def warm(self, bodies: list[dict[str, Any]], progress: Progress) -> Status:
-        record = self.record()
-        if record and record.control:
-            with contextlib.suppress(OSError):
-                return Status.from_json(control.call(record.control, {"do": "warm", "bodies": bodies}, progress))
-        raise LlmhelperError("The supervisor broke off the warm-up.", "See `llmhelper status` and `llmhelper logs`.")
-
-    def stop(self, progress: Progress) -> None:
-        """Also ends a server that has outlived its supervisor."""
+    def stop(self, progress: Progress, drain_s: float = STOP_DRAIN_S) -> None:
+        """Also ends whatever has outlived its supervisor."""
         record = self.record()
         if record is None:
             return
         if record.supervisor and record.supervisor.alive:
             progress("Stopping the server")
-            record.supervisor.end(_SUPERVISOR_GRACE_S)
-            record = self.record() or record
-        if record.server and not record.server.end(SERVER_GRACE_S):
+            if self.try_asking({"do": "stop", "drain_s": drain_s}, record):
+                self._wait_for_end(record, drain_s, progress)
+            record.supervisor.end(grace_s=2)
+        latest = self.record() or record
+        if latest.supervisor != record.supervisor:  # another command has started one since
+            return
+        if survivors := [each.pid for each in _left_behind(latest) if not each.end(SERVER_GRACE_S)]:
             raise LlmhelperError(
-                f"llama-server (pid {record.server.pid}) has survived SIGKILL.",
-                "It may be stuck in a driver or a disk.",
+                f"llama-server (pid {survivors[0]}) has survived SIGKILL.", "It may be stuck in a driver or a disk."
             )
-        if record.status.state != "stopped":
-            replace(record, status=ended(record.status), control=None).save(self.folder)
+        if latest.status.state != "stopped":
+            replace(latest, status=ended(latest.status), control=None).save(self.folder)
+
+    def _wait_for_end(self, record: Record, drain_s: float, progress: Progress) -> None:
+        deadline, shown = time.monotonic() + drain_s + _STOP_PATIENCE_S, None
+        while _supervised(record) and time.monotonic() < deadline:
+            answer = self.try_asking({"do": "status"}, record)
+            if answer and answer["activity"] and (doing := (answer["activity"], answer["activity_fraction"])) != shown:
+                progress(*(shown := doing))
+                deadline = max(deadline, time.monotonic() + _STOP_PATIENCE_S)
+            time.sleep(0.02)
 
 
 def all_servers(home: Home) -> list[ManagedServer]:
@@ -104,13 +126,25 @@ def _supervised(record: Record) -> bool:
     return record.supervisor is not None and record.supervisor.alive
 
 
+def _checked(status: Status) -> Status:
+    """The supervisor may be a moment behind its server's death."""
+    if status.state == "ready" and status.pid and not ProcessId.of(status.pid).alive:
+        return replace(status, state="starting", warm=False, pid=None, prefixes=[], activity="The server has ended")
+    return status
+
+
+def _left_behind(record: Record) -> list[ProcessId]:
+    server = [record.server] if record.server and record.server.alive else []
+    return list(dict.fromkeys([*server, *marked_by(record.supervisor)]))
+
+
 def _abandoned(record: Record) -> Status:
-    if record.server and record.server.alive:
+    if orphans := _left_behind(record):
         orphan = LlmhelperError(
-            f"The supervisor is gone, but llama-server (pid {record.server.pid}) still runs.",
+            f"The supervisor is gone, but llama-server (pid {orphans[0].pid}) still runs.",
             "`llmhelper restart` replaces it; `llmhelper stop` ends it.",
         )
-        return replace(ended(record.status, orphan), pid=record.server.pid)
+        return replace(ended(record.status, orphan), pid=orphans[0].pid)
     gone = LlmhelperError(
         "The supervisor ended without a word: it was killed, or the host restarted.", "Run `llmhelper restart`."
     )

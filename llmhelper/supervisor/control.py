@@ -58,6 +58,8 @@ def _answer(connection: socket.socket, token: str, handler: Handler) -> None:
             send({"result": handler(request, progress)})
         except LlmhelperError as error:
             send({"error": [error.message, error.remedy]})
+        except OSError as error:
+            send({"error": [f"{error.filename or 'The supervisor'}: {error.strerror}.", "Check the free disk space."]})
 
 
 def call(control: Control, request: Json, progress: Progress = silent, timeout_s: float | None = None) -> Json:

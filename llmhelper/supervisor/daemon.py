@@ -1,161 +1,216 @@
-"""The supervisor: starts one llama-server, warms it, answers commands, and ends with it."""
+"""The supervisor: keeps one llama-server up and warm, replaces it on request, and answers commands."""
 
-import contextlib
 import os
 import queue
 import signal
-import subprocess
-import threading
 import time
-import traceback
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from llmhelper.cache.bodies import Body
-from llmhelper.cache.warming import Warmer, Warming, failed_warming
 from llmhelper.errors import LlmhelperError
-from llmhelper.files import private_folder
 from llmhelper.progress import Progress, silent
-from llmhelper.server.api import ServerApi
-from llmhelper.server.log import UsageParser
-from llmhelper.server.process import ProcessId, describe_exit, spawn_server
+from llmhelper.server.death import Death
 from llmhelper.status import Status
 from llmhelper.supervisor import control
-from llmhelper.supervisor.client import SERVER_GRACE_S, ended
+from llmhelper.supervisor.board import Board
+from llmhelper.supervisor.client import ended
 from llmhelper.supervisor.journal import Journal
-from llmhelper.supervisor.launch import Launch
-from llmhelper.telemetry.ledger import Ledger
+from llmhelper.supervisor.launch import Launch, code_fingerprint, unpacked
+from llmhelper.supervisor.patience import STOP_DRAIN_S
+from llmhelper.supervisor.run import Run
 
-_LAST_WORDS = 8
+# This many deaths within this time are a crash loop.
+_MOST_DEATHS, _LOOP_WINDOW_S = 5, 600
+_FIRST_PAUSE_S = 0.5
+
+
+@dataclass(frozen=True)
+class _Stop:
+    drain_s: float
+
+
+@dataclass(frozen=True)
+class _Replace:
+    launch: Launch
+    drain_s: float
+
+
+@dataclass(frozen=True)
+class _Report:
+    run: Run
+    death: Death | None
 
 
 class Supervisor:
     def __init__(self, launch: Launch, progress: Progress = silent) -> None:
-        self._launch, self._record, self._watcher = launch, launch.record, progress
-        self._journal, self._ledger = Journal(launch.folder), Ledger()
-        self._api = ServerApi(launch.url, launch.api_key, self._ledger.own)
-        self._warmer = Warmer(self._api, launch.cache, lambda: self._ledger.totals.requests)
-        self._record_lock, self._warming_lock = threading.RLock(), threading.Lock()
-        self._last_words: deque[str] = deque(maxlen=_LAST_WORDS)
-        # Why to end: None for a request to stop. A SimpleQueue is safe to use in a signal handler.
-        self._ending: queue.SimpleQueue[LlmhelperError | None] = queue.SimpleQueue()
+        self._watcher, self._board, self._journal = (
+            progress,
+            Board(launch.record, launch.folder),
+            Journal(launch.folder),
+        )
+        # A SimpleQueue is safe to use in a signal handler.
+        self._events: queue.SimpleQueue[_Stop | _Replace | _Report] = queue.SimpleQueue()
+        self._launch, self._run = launch, self._new_run(launch)
+        self._last_good: Launch | None = None
+        self._deaths: list[float] = []
+        self._retry_at: float | None = None
+        self._stops = self._replacements = 0
+        self._refusal: LlmhelperError | None = None
 
     def run(self, on_ready: Callable[[Status], None] = lambda status: None) -> Status:
-        """Returns once the server has ended. Call it from the main thread."""
+        """Returns once it has been stopped, or has given up. Call it from the main thread."""
         os.umask(0o077)
         for name in ("SIGTERM", "SIGINT", "SIGHUP"):
             if hasattr(signal, name) and (name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN):
-                signal.signal(getattr(signal, name), lambda *_: self._ending.put(None))
+                signal.signal(getattr(signal, name), lambda *_: self._ask_to_stop(STOP_DRAIN_S))
+        self._board.post(control=control.serve(self._handle), code=code_fingerprint())
+        failure = None
         try:
-            server = self._spawn()
-        except OSError as error:
-            return self._finish(
-                LlmhelperError(f"Could not start llama-server: {error}", "Check the profile's `binary`.")
-            )
-        identity = ProcessId.of(server.pid)
-        try:
-            self._record = replace(self._record, server=identity, control=control.serve(self._handle))
-            self._update(pid=server.pid, supervisor_pid=os.getpid(), activity="Loading the model")
-            self._in_background(lambda: self._follow(server))
-            self._in_background(lambda: self._bring_up(on_ready))
-            failure = self._ending.get()
-        finally:
-            identity.end(SERVER_GRACE_S)
-        return self._finish(failure)
-
-    def _spawn(self) -> subprocess.Popen[str]:
-        launch = self._launch
-        for leftover in private_folder(launch.cache.exchange).glob("*.transit"):
-            leftover.unlink()
-        self._journal.note(f"starting profile {self._record.status.profile!r} at {launch.url}")
-        self._watcher("Loading the model")
-        return spawn_server(launch.cache.plan.command, launch.environment, launch.working_folder)
-
-    def _in_background(self, work: Callable[[], None]) -> None:
-        def guarded() -> None:
-            try:
-                work()
-            except Exception as error:  # otherwise a command would wait for this thread for ever
-                self._journal.note("".join(traceback.format_tb(error.__traceback__)))
-                self._ending.put(LlmhelperError(f"The supervisor failed: {error!r:.300}", "See `llmhelper logs`."))
-
-        threading.Thread(target=guarded, daemon=True).start()
-
-    def _follow(self, server: subprocess.Popen[str]) -> None:
-        assert server.stdout is not None
-        parser = UsageParser(self._ledger.logged)
-        for line in server.stdout:
-            parser.feed(line)
-            self._journal.write(line)
-            self._last_words.append(line.rstrip()[:300])
-        message = "\n  ".join([f"llama-server {describe_exit(server.wait())}. Its log ends:", *self._last_words])
-        self._ending.put(LlmhelperError(message, "`llmhelper logs` has the rest; `llmhelper restart` tries again."))
-
-    def _bring_up(self, on_ready: Callable[[Status], None]) -> None:
-        pause = 0.01
-        while not self._api.is_healthy():
-            time.sleep(pause)
-            pause = min(pause * 1.02, 0.5)
-        self._update(state="warming")
-        try:
-            self._warm(self._launch.bodies, self._watcher)
+            self._begin(self._launch)
+            while not isinstance(event := self._next_event(), _Stop):
+                if isinstance(event, _Replace):
+                    self._replace(event)
+                elif event.run is self._run and event.run.owns_board:
+                    self._on_death(event.death) if event.death else self._on_ready(on_ready)
+            self._run.owns_board = False
+            self._run.retire(event.drain_s, lambda: self._stops > 1)
         except LlmhelperError as error:
-            if not self._api.is_healthy():
-                time.sleep(SERVER_GRACE_S)  # a dead server's own last words say more
-                self._ending.put(error)
-                return
-        self._update(state="ready", activity=None, activity_fraction=None)
-        on_ready(self._status())
+            failure = error
+        finally:
+            self._run.end()
+        self._journal.note(failure.message.splitlines()[0].removesuffix(" Its log ends:") if failure else "stopped")
+        self._board.post(status=ended(self._status(), failure), control=None)
+        return self._board.record.status
 
-    def _warm(self, bodies: Sequence[Body], watcher: Progress) -> None:
-        def progress(activity: str, fraction: float | None = None) -> None:
-            self._update(activity=activity, activity_fraction=fraction, save=False)
-            watcher(activity, fraction)
-
-        with self._warming_lock:
+    def _next_event(self) -> _Stop | _Replace | _Report:
+        while True:
             try:
-                warming = self._warmer.warm(bodies, progress)
-            except LlmhelperError as error:
-                self._conclude(failed_warming(bodies, error.message))
-                raise
-            self._conclude(warming)
+                # Windows delivers no Ctrl-C during an endless wait.
+                return self._events.get(timeout=max(0, self._retry_at - time.monotonic()) if self._retry_at else 5)
+            except queue.Empty:
+                if self._retry_at:
+                    status = self._board.record.status
+                    self._begin(self._launch, restarts=status.restarts, last_failure=status.last_failure)
 
-    def _conclude(self, warming: Warming) -> None:
-        for prefix in warming.prefixes:
-            verdict = f"warm, {prefix.method}" if prefix.warm else "not warm"
-            self._journal.note(f"{prefix.name!r} is {verdict}: {prefix.reused_tokens} of {prefix.prompt_tokens} reused")
-        self._update(
-            prefixes=warming.prefixes,
-            warm=bool(warming.prefixes) and all(prefix.warm for prefix in warming.prefixes),
-            warnings=self._launch.record.status.warnings + warming.warnings,
-            activity=None,
-            activity_fraction=None,
-        )
+    def _new_run(self, launch: Launch) -> Run:
+        return Run(launch, self._board, self._journal, lambda run, death: self._events.put(_Report(run, death)))
+
+    def _announce(self, launch: Launch, **facts: Any) -> None:
+        """From here on, the record is that launch's, and the old run has no say in it."""
+        with self._board.lock:
+            self._run.owns_board, record = False, launch.record
+            status = replace(record.status, supervisor_pid=os.getpid(), **facts)
+            self._board.post(
+                request=record.request, host=record.host, port=record.port, inputs=record.inputs, status=status
+            )
+
+    def _begin(self, launch: Launch, **facts: Any) -> None:
+        with self._board.lock:
+            if self._replacements:  # a newer request is in the queue
+                self._retry_at = None
+                return
+            self._announce(launch, **facts)
+            self._launch, self._run, self._retry_at = launch, self._new_run(launch), None
+        launch.adopt_time_zone()
+        self._run.start(self._watcher)
+
+    def _replace(self, event: _Replace) -> None:
+        self._run.retire(event.drain_s, lambda: self._stops > 0)
+        with self._board.lock:
+            self._replacements -= 1
+        self._deaths, self._refusal = [], None
+        self._begin(event.launch)
+
+    def _on_ready(self, on_ready: Callable[[Status], None]) -> None:
+        with self._board.lock:
+            if not self._run.owns_board:
+                return
+            self._run.is_ready, is_first, self._last_good = True, self._last_good is None, self._launch
+            self._board.update(state="ready", activity=None, activity_fraction=None)
+        if is_first:
+            self._watcher = silent
+            on_ready(self._status())
+
+    def _on_death(self, death: Death) -> None:
+        self._journal.note(death.cause)
+        status = self._board.record.status
+        with self._board.lock:
+            if not self._replacements:
+                self._announce(self._launch, restarts=status.restarts, last_failure=death.cause)
+        self._run.end()
+        if self._refusal and not self._run.is_ready and not self._deaths:
+            raise death.as_error(f"{self._refusal.message}\nThe profile before it failed too: ")
+        if self._last_good is None:
+            raise death.as_error()
+        if self._launch is not self._last_good:
+            self._refusal = error = death.as_error(f"{status.profile!r} failed: ")
+            self._journal.note(f"going back to {self._last_good.record.status.profile!r}")
+            self._begin(self._last_good, rolled_back_from=status.profile, last_failure=error.message)
+        else:
+            self._back_off(death, status)
+
+    def _back_off(self, death: Death, status: Status) -> None:
+        now = time.monotonic()
+        self._deaths = [*(moment for moment in self._deaths if now - moment < _LOOP_WINDOW_S), now]
+        if len(self._deaths) >= _MOST_DEATHS:
+            raise death.as_error(f"Gave up after {_MOST_DEATHS} failures in a row. The last: ")
+        if death.out_of_memory:
+            self._launch = self._last_good = self._launch.with_less_cache()
+        pause = _FIRST_PAUSE_S * 2 ** (len(self._deaths) - 1)
+        with self._board.lock:
+            if not self._replacements:
+                self._retry_at = now + pause
+                self._board.update(restarts=status.restarts + 1, activity=f"Restarting after {pause:g} s")
+
+    def _ask_to_stop(self, drain_s: float) -> None:
+        """A second request ends the wait for running ones."""
+        self._stops += 1
+        self._events.put(_Stop(drain_s))
 
     def _handle(self, request: control.Json, progress: Progress) -> control.Json:
-        if request["do"] == "warm":
-            self._warm([Body(**body) for body in request["bodies"]], progress)
+        match request["do"]:
+            case "status":
+                pass
+            case "stop":
+                self._ask_to_stop(request["drain_s"])
+            case "replace":
+                self._accept(unpacked(request["launch"]), request["drain_s"])
+            case _:
+                return self._tend(request, progress) or asdict(self._status())
         return asdict(self._status())
 
+    def _accept(self, launch: Launch, drain_s: float) -> None:
+        with self._board.lock:
+            if self._stops:
+                raise LlmhelperError("The server is being stopped.", "Run the command again.")
+            self._replacements += 1
+            self._announce(launch, activity="Stopping the server")
+            self._events.put(_Replace(launch, drain_s))
+
+    def _tend(self, request: control.Json, watcher: Progress) -> control.Json | None:
+        run = self._run
+        if not (run.is_ready and run.owns_board):
+            raise LlmhelperError("The server is not ready.", "See `llmhelper status`.")
+        tending, progress = run.tending, run.progress_to(watcher)
+        try:
+            match request["do"]:
+                case "warm":
+                    tending.warm([Body(**body) for body in request["bodies"]], progress)
+                case "save":
+                    return tending.save(request["name"], progress)
+                case "restore":
+                    return tending.restore(request["name"], progress)
+                case "identity":
+                    return tending.identity()
+            return None
+        finally:
+            with self._board.lock:
+                if run.owns_board:
+                    self._board.progress(None)
+
     def _status(self) -> Status:
-        return replace(self._record.status, reuse=self._ledger.totals)
-
-    def _update(self, save: bool = True, **changes: Any) -> None:
-        with self._record_lock:
-            if self._record.status.running:
-                self._record = replace(self._record, status=replace(self._status(), **changes))
-                if save:
-                    self._save()
-
-    def _save(self) -> None:
-        with contextlib.suppress(OSError):  # a full disk is no reason to stop serving
-            self._record.save(self._launch.folder)
-
-    def _finish(self, failure: LlmhelperError | None) -> Status:
-        self._journal.note(failure.message.splitlines()[0].removesuffix(" Its log ends:") if failure else "stopped")
-        with self._record_lock:
-            self._record = replace(self._record, status=ended(self._status(), failure), control=None)
-            self._save()
-        return self._record.status
+        with self._board.lock:
+            status = self._board.record.status
+            return replace(status, reuse=self._run.ledger.totals) if status.pid else status

@@ -1,6 +1,6 @@
 """What is on disk about one named server. It outlives the supervisor, so `restart` knows what ran."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from llmhelper.errors import LlmhelperError
@@ -37,6 +37,10 @@ class Record:
     supervisor: ProcessId | None = None
     server: ProcessId | None = None
     control: Control | None = None
+    code: str = ""
+    """The supervisor's `code_fingerprint`."""
+    inputs: dict[str, str] = field(default_factory=dict)
+    """The profile and its files, with a digest of each as it was at the start."""
 
     @property
     def is_live(self) -> bool:
@@ -63,6 +67,8 @@ def load_record(folder: Path) -> Record | None:
             supervisor=document["supervisor"] and ProcessId(**document["supervisor"]),
             server=document["server"] and ProcessId(**document["server"]),
             control=document["control"] and Control(**document["control"]),
+            code=document.get("code", ""),
+            inputs=document.get("inputs", {}),
         )
     except (KeyError, TypeError):
         raise LlmhelperError(

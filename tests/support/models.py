@@ -61,6 +61,12 @@ def write_model(path, kind, tokenizer, seed=0, **writer_options):
     finish(writer)
 
 
+def damaged_copy(model, path):
+    """Its header is sound, so only a server finds that it lacks a tensor."""
+    path.write_bytes(model.read_bytes().replace(b"blk.3.ffn_up", b"blk.3.ffn_xx", 1))
+    return path
+
+
 def write_adapter(path, seed):
     """A LoRA adapter for the attention model."""
     writer = gguf.GGUFWriter(path, "llama")

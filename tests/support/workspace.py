@@ -5,7 +5,11 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import asdict
 
+from llmhelper.home import Home
+from llmhelper.progress import silent
+from llmhelper.supervisor.client import ManagedServer, all_servers
 from tests.support.client import Client, free_port
 
 
@@ -62,8 +66,14 @@ class Workspace:
         return Client(f"http://127.0.0.1:{self.port}", key)
 
     def snapshots(self):
-        return sorted(self.home.glob("snapshots/v1/*"))
+        """Those of prefixes."""
+        return sorted(path for path in self.home.glob("snapshots/v1/*") if not path.name.startswith("chat-"))
+
+    def status_when(self, condition, seconds=60):
+        """Asked in this process, since a command for each look would crowd out the server."""
+        server = ManagedServer(Home.at(self.home), "default")
+        return asdict(eventually(lambda: status if condition(status := server.status()) else None, seconds))
 
     def stop_all(self):
-        for record in self.home.glob("servers/*/state.json"):
-            self.run("stop", "--name", record.parent.name)
+        for server in all_servers(Home.at(self.home)):
+            server.stop(silent, drain_s=0)

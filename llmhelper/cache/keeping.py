@@ -1,0 +1,86 @@
+"""Warm again what clients have pushed out, or a new day has changed, and cost no conversation its history."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+
+from llmhelper.cache.attempt import Attempt
+from llmhelper.cache.cuts import Prefix
+from llmhelper.cache.placing import Placer
+from llmhelper.cache.proof import prove, prove_in_slot
+from llmhelper.cache.served import ServedCache
+from llmhelper.cache.slot import Slot, SlotTakenError
+from llmhelper.cache.warming import Warmer, Warming
+from llmhelper.progress import Progress
+from llmhelper.status import PrefixStatus
+
+WAITING = "It is in no slot, and none can be spared yet. It is warmed again once a conversation has ended."
+ASLEEP = "The server has gone to sleep, which empties its cache. It is warmed again after the next client."
+NEW_DAY = "The template puts the date in it, and the day has changed. It is warmed again after the next client."
+LAPSES = (WAITING, ASLEEP, NEW_DAY)
+
+
+def lapsed(warming: Warming, reason: str) -> Warming:
+    statuses = [replace(each, warm=False, reason=reason) if each.warm else each for each in warming.statuses]
+    return replace(warming, statuses=statuses)
+
+
+class Keeper:
+    def __init__(self, cache: ServedCache, warmer: Warmer) -> None:
+        self._cache, self._warmer = cache, warmer
+
+    def look(self, last: Warming, progress: Progress, is_quiet: Callable[[], bool]) -> Warming:
+        """`is_quiet` turns false when a client arrives, or the server is about to stop."""
+        cache, found = self._cache, self._warmer.find(last.found.bodies)
+        earlier = {prefix.tokens: status for prefix, status in zip(last.found.prefixes, last.statuses, strict=False)}
+        placer: Placer | None = None
+        statuses = []
+        for prefix in found.prefixes:
+            status, attempt = earlier.get(prefix.tokens), self._warmer.attempt(prefix)
+            if status and not self._needs_warming(prefix, status):
+                statuses.append(status)
+                continue
+            if attempt.refusal is None and is_quiet() and (slot := self._vacate(found.prefixes)):
+                placer = placer or Placer(cache, cache.snapshots_if_any([]), progress)
+                self._warm(attempt, placer, slot)
+            report = self._warmer.report(attempt, len(found.prefixes))
+            if attempt.refusal or (attempt.method and not attempt.crowded):
+                statuses.append(report)
+            elif status and status.warm and cache.plan.cache_is_complete and not cache.log.has_evicted:
+                statuses.append(status)  # nothing suggests that it has left the host cache
+            else:
+                statuses.append(replace(report, reason=WAITING))
+        return Warming(found, statuses + found.unusable, last.warnings)
+
+    def _needs_warming(self, prefix: Prefix, status: PrefixStatus) -> bool:
+        """One that a warm-up could not make warm is not tried again after every client."""
+        return not self._cache.holdings.holders(prefix) if status.warm else status.reason in LAPSES
+
+    def _vacate(self, prefixes: list[Prefix]) -> Slot | None:
+        cache = self._cache
+        states = cache.api.slots()
+        if not (free := cache.holdings.expendable(states, prefixes)):
+            return None
+        with contextlib.suppress(SlotTakenError):
+            if not (cache.holdings.is_live(free[0]) and cache.plan.pins_safely):
+                return cache.slots.take(free[0])
+            # Here only the slot unused the longest is moved to the host cache, so ours must be used again first.
+            for prefix in prefixes:
+                for number in cache.holdings.holders(prefix):
+                    if not cache.holdings.has_conversation(states[number]):
+                        prove_in_slot(cache.api, prefix, number)
+            if min(cache.api.slots(), key=lambda each: each.task or 0).id == free[0].id:
+                return cache.slots.claim()
+        return None
+
+    def _warm(self, attempt: Attempt, placer: Placer, slot: Slot) -> None:
+        cache = self._cache
+        attempt.place(placer, into=slot, only_there=True)
+        if attempt.refusal or attempt.crowded or not attempt.slot:
+            return
+        with attempt.noting_refusal():
+            # Where the cache has no copy of the idle slots, an unpinned proof could overwrite a conversation.
+            if cache.plan.pins_safely:
+                attempt.measured(prove_in_slot(cache.api, attempt.prefix, attempt.slot.number))
+            else:
+                attempt.measured(prove(cache.api, attempt.prefix, leaves_checkpoints=cache.needs_checkpoints))

@@ -1,0 +1,72 @@
+"""Named sets of saved conversations. Their slot files lie in the snapshot store, under its one cap."""
+
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from llmhelper.cache.store import SnapshotStore
+from llmhelper.files import read_json, write_json
+from llmhelper.home import checked_name
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class SavedSlot:
+    key: str
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Save:
+    name: str
+    server: str
+    profile: str
+    model_kind: str
+    identity: str
+    automatic: bool
+    slots: tuple[SavedSlot, ...]
+    """The most recently used first."""
+    saved_at: float
+
+    @property
+    def age_s(self) -> float:
+        return max(0, time.time() - self.saved_at)
+
+
+class Saves:
+    def __init__(self, store: SnapshotStore) -> None:
+        self._store, self._folder = store, store.root / "saves"
+
+    def all(self) -> list[Save]:
+        """The newest first."""
+        return sorted(filter(None, map(_read, self._folder.glob("*.json"))), key=lambda save: -save.saved_at)
+
+    def find(self, name: str) -> Save | None:
+        return _read(self._path(name))
+
+    def put(self, save: Save) -> None:
+        """Its files are in the store already. An earlier save of that name goes only now."""
+        earlier = self.find(save.name)
+        write_json(self._path(save.name), {"version": _VERSION} | asdict(save))
+        for slot in set(earlier.slots) - set(save.slots) if earlier else ():
+            self._store.discard(slot.key)
+
+    def remove(self, save: Save) -> None:
+        for slot in save.slots:
+            self._store.discard(slot.key)
+        self._path(save.name).unlink(missing_ok=True)
+
+    def _path(self, name: str) -> Path:
+        return self._folder / f"{checked_name(name, 'save')}.json"
+
+
+def _read(path: Path) -> Save | None:
+    document = read_json(path) or {}
+    if document.pop("version", None) != _VERSION:
+        return None
+    try:
+        slots = tuple(SavedSlot(**slot) for slot in document.pop("slots"))
+        return Save(slots=slots, **document)
+    except (KeyError, TypeError):
+        return None

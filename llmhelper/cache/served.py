@@ -1,0 +1,64 @@
+"""One running server's cache: its slots, what they hold, and its snapshots."""
+
+import contextlib
+from collections.abc import Callable
+
+from llmhelper.cache.cuts import Tokens
+from llmhelper.cache.holdings import Holdings
+from llmhelper.cache.setup import CacheSetup
+from llmhelper.cache.slot import Slots
+from llmhelper.cache.snapshots import Snapshots
+from llmhelper.cache.store import LIMIT_VARIABLE
+from llmhelper.digests import digest_of
+from llmhelper.errors import LlmhelperError
+from llmhelper.server.api import ServerApi
+from llmhelper.server.log import ServerLog
+
+
+class NoSnapshotsError(LlmhelperError):
+    def __init__(self, message: str, *, is_surprise: bool) -> None:
+        super().__init__(message)
+        self.is_surprise = is_surprise
+
+
+class ServedCache:
+    def __init__(self, api: ServerApi, setup: CacheSetup, log: ServerLog, client_requests: Callable[[], int]) -> None:
+        """`client_requests` tells how many requests the server has answered for others."""
+        self.api, self.setup, self.plan, self.log, self.client_requests = api, setup, setup.plan, log, client_requests
+        self.slots, self.holdings = Slots(api, setup.plan, client_requests), Holdings(setup.plan, log)
+        self.needs_checkpoints = setup.plan.footprint.shape.kind != "attention"
+
+    def note(self, slot: int, tokens: Tokens, *, is_conversation: bool = False) -> None:
+        self.holdings.note(self.api.slots()[slot], tokens, is_conversation=is_conversation)
+
+    def snapshots(self) -> Snapshots:
+        setup, footprint = self.setup, self.plan.footprint
+        with contextlib.suppress(OSError):
+            setup.store.trim()
+        expected = {
+            f"{LIMIT_VARIABLE} is 0.": not setup.store.limit,
+            "The server downloads weights that llmhelper cannot see.": setup.identity is None,
+            # The file holds one window, and a chat that parts inside it would get another answer.
+            "With --swa-full a restored slot can change answers.": footprint.swa_full,
+            "This model has both a window and a state.": footprint.shape.window and footprint.shape.state_bytes,
+        }
+        if reason := next((reason for reason, applies in expected.items() if applies), None):
+            raise NoSnapshotsError(reason, is_surprise=False)
+        assert setup.identity is not None
+        if not setup.identity.still_holds():
+            changed = "The model or the build has changed on disk: snapshots are off until a restart."
+            raise NoSnapshotsError(changed, is_surprise=True)
+        properties = self.api.get("/props")
+        if any(properties.get("modalities", {}).values()):
+            refused = "With a projector loaded the server refuses snapshots, so each start reads the prefixes."
+            raise NoSnapshotsError(refused, is_surprise=True)
+        # Any client may rescale an adapter while the server runs.
+        identity = digest_of([setup.identity.digest, properties.get("build_info"), self.api.get("/lora-adapters")])
+        return Snapshots(self.api, setup.store, setup.exchange, identity, footprint.shape.window)
+
+    def snapshots_if_any(self, warnings: list[str]) -> Snapshots | None:
+        try:
+            return self.snapshots()
+        except NoSnapshotsError as error:
+            warnings += [error.message] if error.is_surprise else []
+            return None

@@ -1,0 +1,105 @@
+"""Make a sliding-window model's slot file reusable.
+
+b10012 saves one window of cells, and then wants one more before it will reuse them. So one is added,
+with zero rows, just before the first. It lies outside the window, and is never attended to. The
+layout follows `llama_kv_cache::state_write`.
+"""
+
+import shutil
+import struct
+from pathlib import Path
+from typing import BinaryIO
+
+from llmhelper.units import MIB
+
+_MAGIC = 0x67677371
+# Those checked against a cold read's log-probabilities.
+_VERIFIED_VERSIONS = (2,)
+_CELL = struct.Struct("=iIi")  # position, number of sequences, sequence
+
+Edit = tuple[int, bytes, int]
+"""At this offset, write these bytes in place of that many."""
+
+
+class _UnknownLayoutError(Exception):
+    pass
+
+
+def make_reusable(file: Path, window: int) -> bool:
+    """False, with the file untouched, if its layout is not one that was verified."""
+    with file.open("rb") as source:
+        try:
+            edits = _edits(source, window)
+        except (_UnknownLayoutError, struct.error, OverflowError):
+            return False
+        if not edits:
+            return True
+        repaired = file.with_name(f"repaired-{file.name}")
+        try:
+            with repaired.open("wb") as target:
+                _copy_with(edits, source, target)
+            source.close()
+            repaired.replace(file)
+        finally:
+            repaired.unlink(missing_ok=True)
+    return True
+
+
+def _copy_with(edits: list[Edit], source: BinaryIO, target: BinaryIO) -> None:
+    source.seek(0)
+    for offset, new, replaced in edits:
+        while (left := offset - source.tell()) > 0:
+            target.write(source.read(min(left, MIB)))
+        target.write(new)
+        source.seek(replaced, 1)
+    shutil.copyfileobj(source, target)
+
+
+def _read(file: BinaryIO, layout: str) -> tuple[int, ...]:
+    return struct.unpack(f"={layout}", file.read(struct.calcsize(f"={layout}")))
+
+
+def _edits(file: BinaryIO, window: int) -> list[Edit]:
+    magic, version, tokens = _read(file, "III")
+    if magic != _MAGIC or version not in _VERIFIED_VERSIONS:
+        raise _UnknownLayoutError
+    file.seek(4 * tokens, 1)
+    _cache(file, tokens)  # the layers that see the whole context
+    cells, edits = _cache(file, tokens)
+    if file.tell() != file.seek(0, 2) or cells < min(window, tokens):
+        raise _UnknownLayoutError
+    # An older build saves more than a window, and a short prompt has nothing before it.
+    return edits if cells == window < tokens else []
+
+
+def _cache(file: BinaryIO, tokens: int) -> tuple[int, list[Edit]]:
+    """Pass over one cache. Returns its number of cells, and the edits that would put another first."""
+    found = []
+    for _ in range(*_read(file, "I")):
+        at, (count,) = file.tell(), _read(file, "I")
+        if count > tokens:
+            raise _UnknownLayoutError
+        if count:
+            cells = list(_CELL.iter_unpack(file.read(count * _CELL.size)))
+            if sorted(position for position, _, _ in cells) != list(range(tokens - count, tokens)):
+                raise _UnknownLayoutError
+            first = struct.pack("=I", count + 1) + _CELL.pack(tokens - count - 1, 1, cells[0][2])
+            found.append((count, [(at, first, 4), *_rows(file, count)]))
+    if len(found) != 1:  # a sequence lies in one stream
+        raise _UnknownLayoutError
+    return found[0]
+
+
+def _rows(file: BinaryIO, count: int) -> list[Edit]:
+    """Each layer's K, then each layer's V: by cell, or without flash attention by element."""
+    transposed, layers = _read(file, "II")
+    edits: list[Edit] = []
+    for is_value in (False, True):
+        for _ in range(layers):
+            _, size, runs = _read(file, "iII") if is_value and transposed else (*_read(file, "iQ"), 1)
+            if not 0 < size * runs <= MIB:
+                raise _UnknownLayoutError
+            start, zeros = file.tell(), bytes(size)
+            edits += [(start + run * count * size, zeros, 0) for run in range(runs)]
+            file.seek(runs * count * size, 1)
+    return edits

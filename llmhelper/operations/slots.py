@@ -1,0 +1,154 @@
+"""Save, restore, list and prune conversations."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from llmhelper.cache.saves import Save, Saves
+from llmhelper.cache.store import CONVERSATION_MARK, SnapshotStore, configured_limit
+from llmhelper.errors import BadInputError
+from llmhelper.home import Home, checked_name
+from llmhelper.profile.values import suggestion
+from llmhelper.progress import Progress
+from llmhelper.supervisor.client import ManagedServer
+from llmhelper.units import parse_duration
+
+_AUTOMATIC_KEPT_S = 7 * 86400
+# A file that no save lists may belong to one that is being written.
+_UNLISTED_KEPT_S = 3600
+_ON_ATTENTION = "A chat reuses as much of it as it shares."
+_ON_OTHERS = (
+    "Slot files hold no checkpoints, so on this model only a chat that continues it token for token reuses it. "
+    "One that begins with a warm prefix is not restored."
+)
+
+
+@dataclass(frozen=True)
+class SlotOutcome:
+    tokens: int
+    done: bool
+    note: str
+
+
+@dataclass(frozen=True)
+class Transfer:
+    name: str
+    slots: list[SlotOutcome]
+    size_bytes: int
+    reuse: str
+
+
+@dataclass(frozen=True)
+class ListedSave:
+    name: str
+    server: str
+    profile: str
+    automatic: bool
+    conversations: int
+    tokens: int
+    size_bytes: int
+    saved_at: str
+    age_seconds: int
+    restorable: bool | None
+    """On the server that runs now; None if none does."""
+    reuse: str
+
+
+@dataclass(frozen=True)
+class Pruned:
+    removed: list[str]
+    freed_bytes: int
+
+
+def save_slots(server: ManagedServer, name: str | None, progress: Progress) -> Transfer:
+    name = checked_name(name or time.strftime("%Y%m%d-%H%M%S"), "save")
+    return _transfer(server, "save", name, progress)
+
+
+def restore_slots(server: ManagedServer, name: str | None, progress: Progress) -> Transfer:
+    """With no name, this server's newest save."""
+    saves = Saves(_store(server.home))
+    name = name or next((save.name for save in saves.all() if save.server == server.name), None)
+    if name is None:
+        raise BadInputError("This server has no saved slots.", "Run `llmhelper slots save NAME` first.")
+    return _transfer(server, "restore", _named(saves, name).name, progress)
+
+
+def list_saves(server: ManagedServer) -> list[ListedSave]:
+    store = _store(server.home)
+    saves, sizes = Saves(store).all(), store.sizes()
+    running = server.ask({"do": "identity"}) if saves and server.status().state == "ready" else None
+    return [_listed(save, sizes, running) for save in saves]
+
+
+def prune_saves(home: Home, names: Sequence[str], older_than: str | None, everything: bool) -> Pruned:
+    """With nothing asked for: saves whose files are all gone, and automatic ones older than a week."""
+    store = _store(home)
+    saves, before = Saves(store), store.sizes()
+    limit_s = None if older_than is None else parse_duration(older_than)
+    if older_than is not None and limit_s is None:
+        raise BadInputError(f"--older-than is {older_than!r:.60}.", "Give a time with its unit, such as 12h or 7d.")
+
+    def is_due(save: Save) -> bool:
+        if everything or limit_s is not None:
+            return save.age_s >= (limit_s or 0)
+        is_gone = not any(slot.key in before for slot in save.slots)
+        return bool(names) or is_gone or (save.automatic and save.age_s > _AUTOMATIC_KEPT_S)
+
+    doomed = list(filter(is_due, [_named(saves, name) for name in dict.fromkeys(names)] or saves.all()))
+    for save in doomed:
+        saves.remove(save)
+    listed = {slot.key for save in saves.all() for slot in save.slots}
+    for key in before.keys() - listed:
+        file = store.file_of(key)
+        is_stray = key.startswith(CONVERSATION_MARK) and file and time.time() - file.stat().st_mtime > _UNLISTED_KEPT_S
+        if is_stray or (everything and not names and limit_s is None):
+            store.discard(key)
+    after = store.sizes()
+    return Pruned([save.name for save in doomed], sum(size for key, size in before.items() if key not in after))
+
+
+def _store(home: Home) -> SnapshotStore:
+    return SnapshotStore(home.snapshots, configured_limit())
+
+
+def _named(saves: Saves, name: str) -> Save:
+    if save := saves.find(name):
+        return save
+    close = suggestion(name, (each.name for each in saves.all()))
+    raise BadInputError(
+        f"There is no save named {name!r}.",
+        f"Did you mean `{close}`?" if close else "`llmhelper slots list` shows them.",
+    )
+
+
+def _transfer(server: ManagedServer, verb: str, name: str, progress: Progress) -> Transfer:
+    outcomes = [SlotOutcome(**each) for each in server.ask({"do": verb, "name": name}, progress)["slots"]]
+    store = _store(server.home)
+    save = Saves(store).find(name) if any(each.done for each in outcomes) else None
+    listed = _listed(save, store.sizes(), None) if save else None
+    return Transfer(name, outcomes, listed.size_bytes if listed else 0, listed.reuse if listed else "")
+
+
+def _listed(save: Save, sizes: dict[str, int], running: dict[str, str | None] | None) -> ListedSave:
+    present = [slot for slot in save.slots if slot.key in sizes]
+    restorable = None if running is None else running["identity"] == save.identity
+    reuse = _ON_ATTENTION if save.model_kind == "attention" else _ON_OTHERS
+    if not present:
+        restorable, reuse = False, "Its files were evicted from the store."
+    elif running and not restorable:
+        reuse = running.get("reason") or "It was saved under another model, build or settings than those running."
+    return ListedSave(
+        name=save.name,
+        server=save.server,
+        profile=save.profile,
+        automatic=save.automatic,
+        conversations=len(present),
+        tokens=sum(slot.tokens for slot in present),
+        size_bytes=sum(sizes[slot.key] for slot in present),
+        saved_at=datetime.fromtimestamp(save.saved_at, UTC).isoformat(timespec="seconds"),
+        age_seconds=int(save.age_s),
+        restorable=restorable,
+        reuse=reuse,
+    )

@@ -1,0 +1,45 @@
+"""A server's status, with what its supervisor cannot know. It is run often, so it imports little."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from llmhelper.files import disk_usage, read_json
+from llmhelper.home import Home
+from llmhelper.models.shards import shards_of
+from llmhelper.status import Disk, Status
+from llmhelper.supervisor.client import ManagedServer
+
+
+def full_status(server: ManagedServer, status: Status | None = None) -> Status:
+    status, record = status or server.status(), server.record()
+    at_start = record.inputs if record and status.running else {}
+    now = contents_of(map(Path, at_start))
+    changed = [path for path, digest in at_start.items() if now[path] != digest]
+    return replace(status, profile_changed=bool(changed), changed_files=changed, disk=_disk(server.home))
+
+
+def contents_of(files: Iterable[Path]) -> dict[str, str]:
+    """A digest of each; empty for one that cannot be read."""
+    digests = {}
+    for file in files:
+        digests[str(file)] = ""
+        with contextlib.suppress(OSError):
+            if file.is_file():
+                with file.open("rb") as opened:
+                    digests[str(file)] = hashlib.file_digest(opened, "sha256").hexdigest()
+    return digests
+
+
+def _disk(home: Home) -> Disk:
+    # Without LLMHELPER_HOME, downloads lie in Hugging Face's own cache.
+    paths = (
+        Path(path)
+        for receipt in home.models.glob("receipts/*.json")
+        if (path := (read_json(receipt) or {}).get("path"))
+    )
+    elsewhere = {file for path in paths for file in shards_of(path) if not file.is_relative_to(home.models)}
+    models = disk_usage(home.models) + sum(file.stat().st_size for file in elsewhere if file.is_file())
+    return Disk(models, disk_usage(home.builds), disk_usage(home.snapshots))

@@ -1,0 +1,48 @@
+"""The supervisor's one record, shared between its threads and kept on disk."""
+
+import contextlib
+import os
+import socket
+import threading
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from llmhelper.status import Status
+from llmhelper.supervisor.record import Record
+
+
+class Board:
+    def __init__(self, record: Record, folder: Path) -> None:
+        self.record, self._folder = record, folder
+        self.lock = threading.RLock()
+        self._told = ""
+
+    def post(self, **changes: Any) -> None:
+        with self.lock:
+            self.record = replace(self.record, **changes)
+            with contextlib.suppress(OSError):  # a full disk is no reason to stop serving
+                self.record.save(self._folder)
+            self._tell_systemd(self.record.status)
+
+    def update(self, **changes: Any) -> None:
+        with self.lock:
+            self.post(status=replace(self.record.status, **changes))
+
+    def progress(self, activity: str | None, fraction: float | None = None) -> None:
+        """Too frequent to be worth writing down."""
+        with self.lock:
+            status = replace(self.record.status, activity=activity, activity_fraction=fraction)
+            self.record = replace(self.record, status=status)
+
+    def _tell_systemd(self, status: Status) -> None:
+        """A unit is ready only once it is warm, or has nothing to warm."""
+        address = os.environ.get("NOTIFY_SOCKET")
+        is_ready = status.state == "ready" and not status.fell_short
+        summary = "warm" if status.warm else "not warm" if status.fell_short else status.state
+        message = f"STATUS={summary}" + ("\nREADY=1" if is_ready else "")
+        if address and message != self._told:
+            self._told = message
+            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+                channel.setblocking(False)
+                channel.sendto(message.encode(), "\0" + address[1:] if address.startswith("@") else address)

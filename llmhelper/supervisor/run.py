@@ -1,0 +1,185 @@
+"""One llama-server process, from its start to its end."""
+
+import contextlib
+import subprocess
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from llmhelper.cache.served import ServedCache
+from llmhelper.errors import LlmhelperError
+from llmhelper.files import private_folder
+from llmhelper.progress import Progress
+from llmhelper.server.address import check_can_listen
+from llmhelper.server.api import ServerApi
+from llmhelper.server.death import Death, death_of, oom_kills
+from llmhelper.server.log import ServerLog
+from llmhelper.server.process import ProcessId, mark_of, marked_by, spawn_server
+from llmhelper.supervisor.board import Board
+from llmhelper.supervisor.journal import Journal
+from llmhelper.supervisor.launch import Launch
+from llmhelper.supervisor.patience import SERVER_GRACE_S
+from llmhelper.supervisor.tending import Tending
+from llmhelper.supervisor.watchdog import Watchdog
+from llmhelper.telemetry.ledger import Ledger
+
+_LAST_WORDS = 8
+# Under steady traffic the server is never idle. Once the requests that were running have ended, it gets this long.
+_LULL_WAIT_S = 15
+
+
+class Run:
+    """Call `start` from the main thread. Then `report` gets None when it is ready, or how it died."""
+
+    def __init__(
+        self, launch: Launch, board: Board, journal: Journal, report: Callable[["Run", Death | None], None]
+    ) -> None:
+        self.launch, self._board, self._journal, self._report = launch, board, journal, report
+        self.ledger = Ledger()
+        self._log = ServerLog(self.ledger.logged)
+        self._api = ServerApi(launch.url, launch.current_key(), self.ledger.own)
+        cache = ServedCache(self._api, launch.cache, self._log, lambda: self.ledger.totals.requests)
+        self.tending = Tending(launch, cache, journal, self._update)
+        self._last_words: deque[str] = deque(maxlen=_LAST_WORDS)
+        self._process: ProcessId | None = None
+        self._watchdog: Watchdog | None = None
+        self._over = threading.Event()
+        self._is_loading, self._cause = True, ""
+        self.is_ready, self.owns_board = False, True
+
+    def start(self, watcher: Progress) -> None:
+        launch, record = self.launch, self._board.record
+        assert record.supervisor is not None
+        self._journal.note(f"starting profile {record.status.profile!r} at {launch.url}")
+        watcher("Loading the model")
+        try:
+            check_can_listen(record.host, record.port)
+            for leftover in private_folder(launch.cache.exchange).glob("*.transit"):
+                leftover.unlink()
+            kills_before, environment = oom_kills(), launch.environment | mark_of(record.supervisor)
+            server = spawn_server(launch.cache.plan.command, environment, launch.working_folder)
+        except (OSError, LlmhelperError) as error:
+            self._report(self, Death(f"Could not start llama-server: {error}"))
+            return
+        self._process = ProcessId.of(server.pid)
+        may_sleep = launch.profile.may_sleep
+        self._watchdog = Watchdog(self._process, self._api, self._log, launch.patience.hang_s, may_sleep)
+        self._board.post(server=self._process)
+        self._update(pid=server.pid, activity="Loading the model")
+        reader = self._in_background(lambda: self._read_log(server))
+        self._in_background(lambda: self._await_exit(server, reader, kills_before))
+        self._in_background(lambda: self._bring_up(watcher))
+        self._in_background(self._watch)
+
+    def progress_to(self, watcher: Progress) -> Progress:
+        def progress(activity: str, fraction: float | None = None) -> None:
+            with self._board.lock:
+                if self.owns_board:
+                    self._board.progress(activity, fraction)
+            watcher(activity, fraction)
+
+        return progress
+
+    def retire(self, drain_s: float, is_hurried: Callable[[], bool]) -> None:
+        """Let running requests finish, save the conversations, and end."""
+        self.tending.is_ending = True
+        try:
+            if self.is_ready and not self._log.asleep and self._drain(drain_s, is_hurried):
+                self.tending.save_for_next_start(self._board.progress)
+        finally:
+            self._board.progress("Stopping the server")
+            self.end()
+
+    def end(self) -> None:
+        """Returns once the server, and all that it started, has let go of the port and the memory."""
+        self._over.set()
+        grace_s = 0 if self._cause or self._is_stopped() else SERVER_GRACE_S
+        if self._process:
+            self._process.end(grace_s)
+        for stray in marked_by(self._board.record.supervisor):
+            stray.end(grace_s)
+
+    def _is_stopped(self) -> bool:
+        return self._watchdog is not None and self._watchdog.is_stopped
+
+    def _drain(self, drain_s: float, is_hurried: Callable[[], bool]) -> bool:
+        """False if the server does not answer."""
+        deadline, first, answers = time.monotonic() + drain_s, None, False
+        while self._process and self._process.alive and not self._is_stopped():
+            with contextlib.suppress(LlmhelperError):
+                answers = False
+                running = {each.task for each in self._api.slots(timeout_s=5) if each.busy}
+                answers, first = True, running if first is None else first
+                if not running:
+                    break
+                if not running & first:
+                    deadline = min(deadline, time.monotonic() + _LULL_WAIT_S)
+                self._board.progress(f"Waiting for {len(running)} running request(s)")
+            if time.monotonic() >= deadline or is_hurried():
+                self._journal.note("not waiting any longer for the running requests")
+                break
+            time.sleep(0.1)
+        return answers
+
+    def _update(self, **changes: Any) -> None:
+        with self._board.lock:
+            if self.owns_board:
+                self._board.update(**changes)
+
+    def _in_background(self, work: Callable[[], None]) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                work()
+            except Exception as error:  # otherwise a command would wait for this thread for ever
+                self._journal.note("".join(traceback.format_tb(error.__traceback__)))
+                self._report(self, Death(f"The supervisor failed: {error!r:.300}"))
+
+        thread = threading.Thread(target=guarded, daemon=True)
+        thread.start()
+        return thread
+
+    def _read_log(self, server: subprocess.Popen[str]) -> None:
+        assert server.stdout is not None
+        with server.stdout:
+            for line in server.stdout:
+                self._log.feed(line)
+                self._journal.write(line)
+                self._last_words.append(line.rstrip()[:300])
+
+    def _await_exit(self, server: subprocess.Popen[str], reader: threading.Thread, kills_before: int) -> None:
+        status = server.wait()
+        self._over.set()
+        reader.join(timeout=0.5)  # a script's child may hold the pipe open
+        words = tuple(self._last_words)
+        hung = Death(f"llama-server hung, and was killed: {self._cause}.", words)
+        self._report(self, hung if self._cause else death_of(status, words, oom_kills() - kills_before))
+
+    def _watch(self) -> None:
+        assert self._watchdog and self._process
+        while not self._over.wait(min(1, self.launch.patience.hang_s / 4)):
+            if cause := self._watchdog.complaint(self._is_loading):
+                self._cause = cause
+                self._process.end(grace_s=0)
+
+    def _bring_up(self, watcher: Progress) -> None:
+        pause = 0.01
+        while not self._api.is_healthy():
+            if self._over.wait(pause):
+                return
+            pause = min(pause * 1.02, 0.5)
+        self._is_loading = False
+        self._update(state="warming")
+        try:
+            self.tending.bring_up(self.progress_to(watcher))
+        except LlmhelperError as error:
+            # A dead server's own last words say more.
+            if not self._api.is_healthy():
+                if not self._over.wait(SERVER_GRACE_S):
+                    self._report(self, Death(error.message))
+                return
+        self._report(self, None)
+        while not self._over.wait(min(1, self.launch.patience.idle_s / 2)):
+            self.tending.keep_warm()

@@ -1,0 +1,147 @@
+"""All that the supervisor does to one server's cache, one thing at a time."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from datetime import date
+from typing import Any
+
+from llmhelper.cache import keeping
+from llmhelper.cache.bodies import Body
+from llmhelper.cache.conversations import Conversations, Outcome
+from llmhelper.cache.holdings import LIVE_FOR_S
+from llmhelper.cache.served import NoSnapshotsError, ServedCache
+from llmhelper.cache.warming import Found, Warmer, Warming, failed_warming
+from llmhelper.errors import LlmhelperError
+from llmhelper.progress import Progress, silent
+from llmhelper.supervisor.journal import Journal
+from llmhelper.supervisor.launch import Launch
+from llmhelper.supervisor.patience import SERVER_GRACE_S
+
+
+class Tending:
+    def __init__(self, launch: Launch, cache: ServedCache, journal: Journal, update: Callable[..., None]) -> None:
+        """`update` changes the server's status."""
+        self._launch, self._cache, self._journal, self._update = launch, cache, journal, update
+        status = launch.record.status
+        self._warmer, self._conversations = Warmer(cache), Conversations(cache, status.name, status.profile or "")
+        self._keeper = keeping.Keeper(cache, self._warmer)
+        self._warming = Warming(Found(), [], [])
+        self._requests_at_look = self._requests_at_dawn = self._sleeps = 0
+        self._day, self._looked_at = date.today(), time.monotonic()
+        self._lock = threading.Lock()
+        self.is_ending = self._has_restored_by_hand = False
+
+    def bring_up(self, progress: Progress) -> None:
+        """Warm the prefixes, around the conversations that the last stop saved."""
+        with self._reporting(self._launch.bodies):
+            progress("Finding the prefixes")
+            found, returning = self._warmer.find(self._launch.bodies), None
+            with contextlib.suppress(NoSnapshotsError):
+                returning = self._conversations.returning(None, found.prefixes)
+                returning.into_host_cache(progress)
+            self._conclude(self._warmer.warm(found, progress))
+            if returning:
+                returning.into_slots(progress)
+                self._note("restore", returning.outcomes)
+                self._update(restored_conversations=sum(each.done for each in returning.outcomes))
+
+    def warm(self, bodies: Sequence[Body], progress: Progress) -> None:
+        with self._reporting(bodies):
+            progress("Finding the prefixes")
+            self._conclude(self._warmer.warm(self._warmer.find(bodies), progress))
+
+    def save(self, name: str, progress: Progress) -> dict[str, Any]:
+        with self._lock:
+            return {"slots": list(map(asdict, self._conversations.save(name, progress)))}
+
+    def restore(self, name: str, progress: Progress) -> dict[str, Any]:
+        with self._lock:
+            self._has_restored_by_hand = True
+            returning = self._conversations.returning(name, self._warming.warm_prefixes)
+            returning.into_host_cache(progress)
+            returning.into_slots(progress)
+            return {"slots": list(map(asdict, returning.outcomes))}
+
+    def identity(self) -> dict[str, Any]:
+        try:
+            return {"identity": self._conversations.snapshots().identity}
+        except NoSnapshotsError as error:
+            return {"identity": None, "reason": error.message}
+
+    def save_for_next_start(self, progress: Progress) -> None:
+        """With no client since the start, the save that this start restored still stands."""
+        if not self._lock.acquire(timeout=SERVER_GRACE_S):
+            return
+        try:
+            if self._cache.client_requests() or self._has_restored_by_hand:
+                self._note("save", self._conversations.save(None, progress))
+        except NoSnapshotsError:
+            pass
+        except (LlmhelperError, OSError) as error:
+            self._journal.note(f"the conversations were not saved: {error}")
+        finally:
+            self._lock.release()
+
+    def keep_warm(self) -> None:
+        """Call it every second or so. Only clients' traffic ever leads to a request."""
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            if self._is_due():
+                requests = self._requests_at_look = self._cache.client_requests()
+                self._looked_at = time.monotonic()
+                self._conclude(self._keeper.look(self._warming, silent, lambda: self._is_quiet(requests)))
+        except LlmhelperError as error:
+            self._journal.note(f"could not warm again: {error.message}")
+        finally:
+            self._lock.release()
+
+    def _is_quiet(self, requests: int) -> bool:
+        return not self.is_ending and requests == self._cache.client_requests() and not self._cache.api.is_busy()
+
+    def _is_due(self) -> bool:
+        log, requests, now = self._cache.log, self._cache.client_requests(), time.monotonic()
+        if self._sleeps != log.sleeps:
+            self._sleeps = log.sleeps
+            self._conclude(keeping.lapsed(self._warming, keeping.ASLEEP))
+        if self._day != date.today():
+            self._day = date.today()
+            if any(source.is_dated for prefix in self._warming.found.prefixes for source in prefix.sources):
+                self._conclude(keeping.lapsed(self._warming, keeping.NEW_DAY))
+                # Yesterday's clients will be back, and should not be the ones to find out.
+                self._requests_at_look = min(self._requests_at_look, self._requests_at_dawn)
+            self._requests_at_dawn = requests
+        waits = any(each.reason == keeping.WAITING for each in self._warming.statuses)
+        has_cause = requests > self._requests_at_look or (
+            waits and self._looked_at < log.last_activity + LIVE_FOR_S < now
+        )
+        is_idle = not (log.is_busy or log.asleep) and now - log.last_activity >= self._launch.patience.idle_s
+        return bool(self._warming.found.prefixes) and has_cause and is_idle and not self.is_ending
+
+    @contextlib.contextmanager
+    def _reporting(self, bodies: Sequence[Body]) -> Iterator[None]:
+        with self._lock:
+            try:
+                self._sleeps, self._day = self._cache.log.sleeps, date.today()
+                yield
+            except LlmhelperError as error:
+                self._conclude(failed_warming(bodies, error.message))
+                raise
+
+    def _conclude(self, warming: Warming) -> None:
+        earlier, self._warming = self._warming.statuses, warming
+        for prefix in (each for each in warming.statuses if each not in earlier):
+            verdict = f"warm, {prefix.method}" if prefix.warm else "not warm"
+            self._journal.note(f"{prefix.name!r} is {verdict}: {prefix.reused_tokens} of {prefix.prompt_tokens} reused")
+        self._update(
+            prefixes=warming.statuses,
+            warm=bool(warming.statuses) and all(prefix.warm for prefix in warming.statuses),
+            warnings=self._launch.record.status.warnings + warming.warnings,
+        )
+
+    def _note(self, verb: str, outcomes: list[Outcome]) -> None:
+        for each in outcomes:
+            self._journal.note(f"{verb} of a conversation of {each.tokens} tokens: {each.note}")

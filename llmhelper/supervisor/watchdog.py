@@ -1,0 +1,91 @@
+"""Tell a hung server from a slow one. /health answers either way, so this looks for progress.
+
+A server that nobody uses gets no request from it.
+"""
+
+import contextlib
+import time
+
+import psutil
+
+from llmhelper.errors import LlmhelperError
+from llmhelper.server.api import ServerApi
+from llmhelper.server.log import ServerLog
+from llmhelper.server.process import ProcessId, family_of
+
+# One batch on a slow CPU can take this many times longer, and the server says nothing meanwhile.
+_SPINNING_FACTOR = 8
+_LONGEST_STOP_S = 10
+_WORKING_CPU = 0.05
+
+
+class Watchdog:
+    def __init__(self, server: ProcessId, api: ServerApi, log: ServerLog, hang_s: float, may_sleep: bool) -> None:
+        self._server, self._api, self._log, self._hang_s, self._may_sleep = server, api, log, hang_s, may_sleep
+        self._family: list[psutil.Process] = []
+        self._progressed_at = self._worked_at = self._ran_at = self._looked_at = time.monotonic()
+        self._signs: object = None
+        self._cpu_s = 0.0
+        self._clients: set[object] = set()
+
+    @property
+    def is_stopped(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return any(each.status() == psutil.STATUS_STOPPED for each in self._family)
+        return False
+
+    def complaint(self, is_loading: bool) -> str | None:
+        """Call it every second or so."""
+        now = time.monotonic()
+        if is_loading or not self._family:
+            self._family = family_of(self._server)
+        if not self.is_stopped:
+            self._ran_at = now
+        elif now - self._ran_at > min(self._hang_s, _LONGEST_STOP_S):
+            return "it was stopped by a signal, and not continued"
+        if now - self._looked_at < self._hang_s / 4:
+            return None
+        with contextlib.suppress(psutil.Error):
+            self._look(now, is_loading)
+        stalled = now - self._progressed_at
+        if stalled > self._hang_s and (
+            now - self._worked_at > self._hang_s or stalled > _SPINNING_FACTOR * self._hang_s
+        ):
+            return f"it made no progress {'in loading' if is_loading else 'on its requests'} for {stalled:.0f} s"
+        return None
+
+    def _look(self, now: float, is_loading: bool) -> None:
+        since, self._looked_at = self._looked_at, now
+        cpu_s = sum(sum(each.cpu_times()[:2]) for each in self._family)
+        if cpu_s - self._cpu_s > _WORKING_CPU * (now - since):
+            self._worked_at = now
+        self._cpu_s = cpu_s
+        if is_loading:
+            signs: object = self._log.lines, [_loaded(each) for each in self._family]
+        elif self._log.last_activity > since or not (self._log.is_busy or self._has_waiting_client()):
+            signs = now
+        else:
+            signs = self._slot_signs(now)
+        if signs != self._signs:
+            self._signs, self._progressed_at = signs, now
+
+    def _has_waiting_client(self) -> bool:
+        """A stuck server logs no start of a request. Asking would keep one that may sleep awake."""
+        if self._may_sleep:
+            return False
+        connections = (each for process in self._family for each in process.net_connections("tcp"))
+        earlier, self._clients = self._clients, {each.raddr for each in connections if each.raddr}
+        return bool(earlier & self._clients)
+
+    def _slot_signs(self, now: float) -> object:
+        try:
+            states = self._api.slots(timeout_s=min(self._hang_s / 4, 5))
+        except LlmhelperError:
+            return self._signs
+        return states if any(state.busy for state in states) else now
+
+
+def _loaded(process: psutil.Process) -> tuple[int, int]:
+    """In whole megabytes, so that answering /health is no sign of life."""
+    read = process.io_counters().read_bytes if hasattr(process, "io_counters") else 0
+    return process.memory_info().rss >> 22, read >> 22

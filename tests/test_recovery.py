@@ -1,0 +1,183 @@
+"""Crashes, hangs and orphans."""
+
+import os
+import shlex
+import shutil
+import signal
+import socket
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from llmhelper.errors import LlmhelperError
+from llmhelper.server.death import death_of, oom_kills
+from llmhelper.server.log import ServerLog
+from llmhelper.server.process import ProcessId
+from llmhelper.supervisor import watchdog
+from tests.support.machines import tree
+from tests.support.models import damaged_copy
+from tests.support.workload import small_chat
+from tests.support.workspace import eventually
+
+
+def is_alive(pid):
+    return ProcessId.of(pid).alive
+
+
+def script(workspace, text):
+    path = workspace.folder / "server.sh"
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+def back_after(workspace, restarts):
+    return workspace.status_when(lambda status: status.state == "ready" and status.restarts == restarts)
+
+
+def test_a_killed_and_a_frozen_server_come_back_warm(workspace, model):
+    workspace.environment["LLMHELPER_HANG_SECONDS"] = "3"
+    key = workspace.folder / "key"
+    key.write_text("first\n")
+    status = workspace.json("start", workspace.profile(model("hybrid"), [small_chat()], api_key_file=key))
+    key.write_text("rotated\n")
+
+    for restarts, (harm, words) in enumerate([(signal.SIGKILL, "signal 9"), (signal.SIGSTOP, "hung")], 1):
+        os.kill(pid := status["pid"], harm)
+        status = back_after(workspace, restarts)
+
+        assert (status["warm"], words in status["last_failure"], is_alive(pid)) == (True, True, False)
+        assert workspace.client("rotated").ask(small_chat()).reused >= status["prefixes"][0]["tokens"]
+    os.kill(status["pid"], signal.SIGSTOP)
+    workspace.run("stop")
+    assert not is_alive(status["pid"])
+
+
+def test_a_crash_loop_is_given_up_with_its_cause(workspace, model):
+    weights = shutil.copyfile(model("attention"), workspace.folder / "model.gguf")
+    started = workspace.json("start", workspace.profile(weights))
+    damaged_copy(model("attention"), workspace.folder / "next.gguf").replace(weights)
+
+    os.kill(started["pid"], signal.SIGKILL)
+
+    status = workspace.status_when(lambda status: not status.running)
+    assert (status["state"], status["restarts"]) == ("failed", 4)
+    assert "Gave up" in status["error"]
+    assert "blk.3.ffn_up" in status["error"]
+    assert "Its log ends" in workspace.run("restart", expect=1).stderr
+    assert workspace.json("status", expect=3)["restarts"] == 0, "one that never ran is not tried again"
+
+
+def test_after_running_out_of_memory_the_cache_is_halved(workspace, model, binary):
+    """The script stands in for an allocation that fails, which this host must not be driven to."""
+    wrapper = script(
+        workspace, f'{shlex.quote(str(binary))} "$@"; s=$?; [ $s = 137 ] || exit $s; echo std::bad_alloc; exit 134'
+    )
+    started = workspace.json("start", workspace.profile(model("attention"), binary=wrapper, memory="1GiB"))
+
+    psutil.Process(started["pid"]).children()[0].kill()
+
+    status = back_after(workspace, 1)
+    assert "ran out of memory" in status["last_failure"]
+    assert status["memory"]["cache_ram_mib"] == started["memory"]["cache_ram_mib"] // 2
+    assert psutil.Process(status["pid"]).children()[0].cmdline()[1:] == status["command"][1:] != started["command"][1:]
+
+
+def test_the_kernels_kill_is_told_from_an_operators(tmp_path):
+    host = tree(tmp_path, {"proc/vmstat": "pgfault 9\noom_kill 7"})
+    assert oom_kills(host) == 7
+    group = {"proc/self/cgroup": "0::/", "proc/self/mountinfo": "30 23 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw"}
+    assert oom_kills(tree(host, group | {"sys/fs/cgroup/memory.events": "oom 3\noom_kill 2\noom_group_kill 0"})) == 2
+
+    assert [death_of(status, [], kills).out_of_memory for status, kills in [(-9, 1), (-9, 0), (-6, 1)]] == [
+        True,
+        False,
+        False,
+    ]
+
+
+def test_no_server_outlives_its_wrapper_unnoticed(workspace, model, binary):
+    wrapper = script(workspace, f'{shlex.quote(str(binary))} "$@"; exit $?')
+    profile = workspace.profile(model("attention"), binary=wrapper)
+    started = workspace.json("start", profile)
+    (server,) = psutil.Process(started["pid"]).children()
+
+    os.kill(started["pid"], signal.SIGKILL)
+    again = back_after(workspace, 1)
+    assert not is_alive(server.pid)
+
+    (orphan,) = psutil.Process(again["pid"]).children()
+    os.kill(again["supervisor_pid"], signal.SIGKILL)
+    eventually(lambda: not is_alive(again["pid"]))
+    status = workspace.json("status", expect=3)
+    assert (status["state"], status["pid"]) == ("failed", orphan.pid)
+    assert workspace.json("start", profile)["state"] == "ready"
+    assert not is_alive(orphan.pid)
+
+
+def test_a_port_taken_during_a_crash_is_left_alone(workspace, model):
+    started = workspace.json("start", workspace.profile(model("attention")))
+    os.kill(started["pid"], signal.SIGKILL)
+    eventually(lambda: not is_alive(started["pid"]))
+
+    with socket.create_server(("127.0.0.1", workspace.port)) as other:
+        workspace.status_when(lambda status: "in use by another program" in (status.last_failure or ""))
+        other.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            other.accept()
+
+    workspace.status_when(lambda status: status.state == "ready")
+
+
+def test_a_load_that_stalls_fails_and_a_slow_one_does_not(workspace, model, binary):
+    workspace.environment["LLMHELPER_HANG_SECONDS"] = "2"
+
+    def start(before, expect):
+        text = f'case "$*" in *--slot-save-path*) {before};; esac; exec {shlex.quote(str(binary))} "$@"'
+        return workspace.run(
+            "start", workspace.profile(model("attention"), binary=script(workspace, text)), expect=expect
+        )
+
+    assert "no progress in loading" in start("sleep 600", expect=1).stderr
+    start("for n in 1 2 3 4 5 6 7 8; do echo loading $n; sleep 0.5; done", expect=0)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "slots", "logged", "hung_after_s"),
+    [
+        (0, "silent", True, 150),
+        (0, "frozen", True, 180),
+        (1, "silent", True, 990),
+        (0, "advancing", True, None),
+        (0, "silent", False, 180),
+        (0, "idle", False, None),
+    ],
+)
+def test_deadlines_follow_progress(monkeypatch, cpu, slots, logged, hung_after_s):
+    """No real server hangs on demand while /health answers. A client waits throughout."""
+    clock = SimpleNamespace(now=0)
+    process = SimpleNamespace(
+        status=lambda: "running",
+        cpu_times=lambda: (cpu * clock.now, 0),
+        net_connections=lambda kind: [SimpleNamespace(raddr=("127.0.0.1", 5))],
+    )
+    monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(watchdog, "family_of", lambda server: [process])
+
+    def ask(timeout_s):
+        if slots == "silent":
+            raise LlmhelperError("timed out")
+        return [SimpleNamespace(busy=slots != "idle", generated=clock.now * (slots == "advancing"))]
+
+    log = ServerLog(print)
+    if logged:
+        log.feed("slot launch_slot_: id  0 | task 1 | processing task, is_child = 0")
+        log.last_active[0] = 0
+    dog = watchdog.Watchdog(None, SimpleNamespace(slots=ask), log, hang_s=120, may_sleep=False)
+
+    for clock.now in range(0, 5000, 30):
+        if dog.complaint(is_loading=False):
+            break
+
+    assert clock.now == (hung_after_s or 4980)

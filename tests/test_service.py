@@ -1,0 +1,93 @@
+"""The systemd unit and the launchd agent."""
+
+import os
+import plistlib
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from llmhelper.errors import LlmhelperError
+from llmhelper.home import Home
+from llmhelper.operations.service import install_service
+from llmhelper.supervisor.client import ManagedServer
+from tests.support.machines import tree
+from tests.support.workload import small_chat
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="it needs systemd-analyze")
+def test_the_unit_is_sound_and_ready_only_when_warm(workspace, model):
+    folder = workspace.folder / 'a "b" 100% $HOME;\\ é'
+    profile = workspace.profile(model("attention"), [small_chat()], name=f"{folder.name}/team")
+    calls = workspace.folder / "calls"
+    tree(workspace.folder, {"bin/systemctl": f'#!/bin/sh\necho "$@" >> {calls}'})
+    (workspace.folder / "bin/systemctl").chmod(0o755)
+    workspace.environment |= {"XDG_CONFIG_HOME": str(folder), "PATH": f"{workspace.folder}/bin:{os.environ['PATH']}"}
+
+    service = workspace.json("service", "install", profile)
+
+    unit = shutil.copy(service["path"], workspace.folder)
+    verdict = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    assert (verdict.returncode, verdict.stdout + verdict.stderr) == (0, "")
+    assert workspace.run("service", "show").stdout == service["text"]
+    (line,) = (each for each in service["text"].splitlines() if each.startswith("ExecStart="))
+    words = [word.replace("%%", "%").replace("$$", "$") for word in shlex.split(line.removeprefix("ExecStart="))]
+    command = [word.replace("\\x22", '"').replace("\\x5c", "\\") for word in words]
+    assert str(profile) in command
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(address := f"\0llmhelper-test-{os.getpid()}")
+        systemd.settimeout(60)
+        environment = workspace.environment | {"NOTIFY_SOCKET": f"@{address[1:]}"}
+        with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as running:
+            try:
+                while b"READY=1" not in systemd.recv(100):
+                    pass
+                assert workspace.status_when(lambda status: True)["warm"]
+                assert workspace.json("restart")["supervisor_pid"] == running.pid
+            finally:
+                running.terminate()
+    assert running.returncode == 0
+
+    workspace.run("service", "remove")
+    assert not list(folder.rglob("*.service"))
+    assert [call.split()[1] for call in calls.read_text().splitlines()] == [
+        "daemon-reload",
+        "enable",
+        "disable",
+        "daemon-reload",
+    ]
+
+
+def test_the_launchd_agent(offline_workspace, monkeypatch):
+    profile = offline_workspace.profile("m.gguf", name="<a & b>")
+    server = ManagedServer(Home.at(offline_workspace.home), "second")
+    monkeypatch.setenv("HOME", str(offline_workspace.folder))
+    monkeypatch.setenv("HF_TOKEN", "a-secret")
+    monkeypatch.setattr(sys, "platform", "darwin")
+
+    service = install_service(server, str(profile), 8081, system=False)
+
+    path = offline_workspace.folder / "Library/LaunchAgents/llmhelper.second.plist"
+    agent = plistlib.loads(Path(service.path).read_bytes())
+    assert agent["ProgramArguments"][-7:] == [
+        "start",
+        str(profile),
+        "--foreground",
+        "--name",
+        "second",
+        "--port",
+        "8081",
+    ]
+    assert (service.path, agent["KeepAlive"], "a-secret" in service.text) == (
+        str(path),
+        {"SuccessfulExit": False},
+        False,
+    )
+    path.write_text("the operator's own")
+    with pytest.raises(LlmhelperError, match="not written by llmhelper"):
+        install_service(server, str(profile), None, system=False)
