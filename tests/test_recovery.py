@@ -118,10 +118,12 @@ def test_no_server_outlives_its_wrapper_unnoticed(workspace, model, binary):
 
 def test_a_port_taken_during_a_crash_is_left_alone(workspace, model):
     started = workspace.json("start", workspace.profile(model("attention")))
+    os.kill(started["supervisor_pid"], signal.SIGSTOP)
     os.kill(started["pid"], signal.SIGKILL)
     eventually(lambda: not is_alive(started["pid"]))
 
     with socket.create_server(("127.0.0.1", workspace.port)) as other:
+        os.kill(started["supervisor_pid"], signal.SIGCONT)
         workspace.status_when(lambda status: "in use by another program" in (status.last_failure or ""))
         other.setblocking(False)
         with pytest.raises(BlockingIOError):

@@ -148,7 +148,7 @@ def test_a_new_day_is_warmed_by_itself(workspace, model):
     (workspace.folder / "dated.jinja").write_text(template)
     # A time zone in which midnight is a few seconds away.
     now = datetime.now(UTC)
-    behind = (now.hour * 3600 + now.minute * 60 + now.second + 12) % 86400
+    behind = (now.hour * 3600 + now.minute * 60 + now.second + 16) % 86400
     zone = f"XXX{behind // 3600}:{behind // 60 % 60:02}:{behind % 60:02}"
     profile = workspace.profile(
         model("hybrid"), [small_chat()], args="--chat-template-file dated.jinja", env={"TZ": zone}

@@ -34,10 +34,11 @@ def choose_target(machine: Machine) -> tuple[Target, str]:
     if machine.system.platform == "macos arm64":
         return Target("metal"), "this is Apple silicon"
     choices = [(device, *choice) for device in machine.devices if (choice := _target_for(device, machine))]
+    choices = [choice for choice in choices if exists_on(choice[1], machine.system)]
     if not choices:
         if machine.devices:
             return Target("cpu"), f"llmhelper uses {machine.devices[0].name} only if a profile names its target"
-        return Target("cpu"), "no GPU was found" if machine.is_here else "that platform's GPUs are not known"
+        return Target("cpu"), "no GPU was found"
     _, target, reason = min(choices, key=lambda choice: (choice[0].integrated, choice[1].backend == "vulkan"))
     return target, reason
 

@@ -19,7 +19,7 @@ class Machine:
     runtimes: frozenset[str] = frozenset()
     """The other back ends whose vendor's libraries are installed."""
     is_here: bool = True
-    """False for a platform that is only asked about, of which nothing more is known."""
+    """False for a platform that is only asked about, whose builds, libraries and tools are not known."""
 
     def made_by(self, vendor: Vendor) -> list[Device]:
         return [device for device in self.devices if device.vendor == vendor]

@@ -123,6 +123,9 @@ def _layers(header: _Header, window: int) -> tuple[Layer, ...]:
     unused = header.number("attention.shared_kv_layers")
     unused += header.number("nextn_predict_layers") if header.architecture in _DRAFT_LAYERS_APART else 0
     both = header.architecture == "falcon-h1"
+    if header.architecture.startswith("nemotron_h"):  # a layer that feeds forward does nothing else
+        for layer, size in enumerate(header.per_layer("feed_forward_length")):
+            kv_heads[layer], recurrent[layer] = (0, False) if size else (kv_heads[layer], recurrent[layer])
     return tuple(
         Layer(
             values=0 if recurrent[n] and not both else kv_heads[n] * _head_values(header, heads[0], sliding[n]),
@@ -152,15 +155,12 @@ def _recurrent_layers(header: _Header, kv_heads: list[int]) -> list[bool]:
     usual_interval = 4 if header.architecture in ("qwen3next", "qwen35", "qwen35moe") else 0
     if interval := header.number("full_attention_interval", usual_interval):
         return [(layer + 1) % interval != 0 for layer in range(header.layers)]
-    if header.architecture.startswith("nemotron_h"):  # a layer is one of the three, never two
-        return [
-            not (count or size) for count, size in zip(kv_heads, header.per_layer("feed_forward_length"), strict=True)
-        ]
     return [not count or header.architecture.startswith(_ALL_RECURRENT) for count in kv_heads]
 
 
 def _window(header: _Header) -> int:
-    if header.architecture in _WINDOW_IGNORED:
+    # Of the two sizes of EXAONE 4, only the larger slides.
+    if header.architecture in _WINDOW_IGNORED or (header.architecture == "exaone4" and header.layers < 64):
         return 0
     return header.number("attention.sliding_window", _DEFAULT_WINDOWS.get(header.architecture, 0))
 

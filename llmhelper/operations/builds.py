@@ -18,7 +18,7 @@ from llmhelper.models.locate import model_if_here
 from llmhelper.profile import values
 from llmhelper.profile.catalog import find_profile
 from llmhelper.profile.loader import load_profile
-from llmhelper.profile.target import AUTO
+from llmhelper.profile.target import AUTO, Target
 from llmhelper.progress import Progress
 from llmhelper.server.environment import inherited_environment
 from llmhelper.supervisor.client import all_servers
@@ -73,7 +73,7 @@ class ListedBuild:
 def resolve_build(home: Home, question: Question, system: str | None, arch: str | None, progress: Progress) -> Resolved:
     """Changes nothing. For another platform, it names what to fetch for an air-gapped host."""
     asked, architecture, environment = _understood(home, question)
-    machine = _machine(system, arch)
+    machine = _machine(system, arch, asked.target)
     wanted = with_target(asked, machine)
     if machine.is_here:
         wanted = Supplier(home, environment, progress).moved(wanted, architecture)
@@ -190,22 +190,25 @@ def _understood(home: Home, question: Question) -> tuple[Wanted, str | None, dic
     return wanted, model.architecture if model else None, environment
 
 
-def _machine(system: str | None, arch: str | None) -> Machine:
+def _machine(system: str | None, arch: str | None, target: Target) -> Machine:
     here = detect_machine()
     for option, value, known in (("--os", system, SYSTEMS), ("--arch", arch, ARCHITECTURES)):
         if value is not None and value.lower() not in known:
             raise BadInputError(f"{option} is {value!r:.60}.", f"Use one of: {', '.join(sorted(set(known.values())))}.")
     name = SYSTEMS[system.lower()] if system else here.system.os
     usual_arch = here.system.arch if name == here.system.os else "arm64" if name == "macos" else "x64"
-    # Naming a platform asks about any such host, so nothing of this one may colour the answer.
     other = System(name, ARCHITECTURES[arch.lower()] if arch else usual_arch)
-    return Machine(other, is_here=False) if system or arch else here
+    # This host's cards settle what the target leaves open, and no more: the files may be for another host.
+    return Machine(other, () if target.variant else here.devices, is_here=False) if system or arch else here
 
 
 def _resolved(wanted: Wanted, resolution: Resolution, machine: Machine) -> Resolved:
     installed = resolution.installed
     offer = resolution.offer
     unverified = [asset.name for asset in offer.assets if offer.source == "release" and asset.url and not asset.sha256]
+    warnings = [f"The release lists no digest for {name}, so only its size is checked." for name in unverified]
+    if str(wanted.target) == "cuda" and offer.source == "release" and not machine.made_by("nvidia"):
+        warnings.append("No NVIDIA card was found, so this is the oldest CUDA. Blackwell needs 12.8 or later.")
     return Resolved(
         source=offer.source,
         build=offer.tag,
@@ -222,5 +225,5 @@ def _resolved(wanted: Wanted, resolution: Resolution, machine: Machine) -> Resol
         installed=installed is not None,
         name=installed.name if installed else None,
         binary=os.fspath(installed.server) if installed else None,
-        warnings=[f"The release lists no digest for {name}, so only its size is checked." for name in unverified],
+        warnings=warnings,
     )
