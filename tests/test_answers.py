@@ -155,6 +155,7 @@ def test_a_restore_does_not_inherit_an_earlier_chats_checkpoints(workspace, mode
     assert distance(expected, client.log_probabilities(parts_early)[0]) < TOLERANCE
 
 
+@pytest.mark.thorough
 def test_warming_under_load_changes_no_clients_answer(workspace, model):
     workspace.run("start", workspace.profile(model("hybrid"), TEAM, slots=2))
     client, done, answers = workspace.client(), threading.Event(), []

@@ -85,7 +85,7 @@ def test_bad_input_leaves_the_running_server_untouched(workspace, model, profile
         ({"binary": "missing"}, 2, "not an executable"),
         ({"binary": sys.executable}, 2, "not a llama-server"),
         ({"context": "64k"}, 2, "32768 or less"),
-        ({"memory": "200MiB"}, 1, "needs about"),
+        ({"memory": "200MiB"}, 1, "does not fit"),
     ]
     for settings, status, words in faults:
         bad = workspace.profile(model("attention"), name="bad", **settings)

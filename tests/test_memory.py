@@ -15,7 +15,7 @@ from llmhelper.profile.loader import profile_of
 from llmhelper.progress import silent
 from llmhelper.units import MIB
 from tests.support.client import free_port
-from tests.support.models import KINDS
+from tests.support.models import KINDS, each_kind
 
 
 def allocated_by_the_server(binary, path, context, kv_type):
@@ -42,7 +42,7 @@ def test_the_header_gives_the_servers_own_kv_and_state(binary, model, downloads,
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-@pytest.mark.parametrize("kind", KINDS)
+@each_kind(usually="sliding")
 def test_the_peak_is_close_under_the_plan(workspace, model, kind):
     """With no slot chosen for its likeness, each prompt leaves a whole cache entry, though little is read."""
     profile = workspace.profile(model(kind), memory="800MiB", context=2048, slots=2, args="-sps 0")
@@ -64,7 +64,7 @@ def test_the_peak_is_close_under_the_plan(workspace, model, kind):
 
     assert memory["cache_ram_mib"] > 150
     peak_mib = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{started['pid']}/status").read_text())[1]) / 1024
-    print(kind, peak_mib, memory)
+    print(f"{kind}: a peak of {peak_mib:.0f} MiB, of {memory['peak_host_mib']} planned")
     assert 0.7 * memory["peak_host_mib"] <= peak_mib <= memory["peak_host_mib"] - memory["llmhelper_mib"]
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.models import KINDS
+from tests.support.models import KINDS, each_kind
 from tests.support.workload import ROUTES, chat, in_dialect, prose, small_chat
 
 _questions = (f"{opener} about number {n}?" for n in itertools.count() for opener in ("How", "And", "Now"))
@@ -65,7 +65,7 @@ def test_a_team_is_warm_after_a_start_and_a_restart(workspace, model, is_recent_
     check_team(client, dialect, is_recent_build)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@each_kind(usually="hybrid")
 def test_a_team_warmed_on_a_server_that_already_has_clients(workspace, model, is_recent_build, kind):
     workspace.run("start", workspace.profile(model(kind)))
     client = workspace.client()
@@ -95,7 +95,7 @@ def test_a_full_size_prefix_on_a_hybrid(workspace, model, is_recent_build):
     check_team(client, "chat", is_recent_build, scale=1)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@each_kind(usually="sliding")
 def test_a_lone_person_reuses_99_percent(workspace, model, is_recent_build, kind):
     client = workspace.client()
     for command in (["start", workspace.profile(model(kind), [chat("a")])], ["restart"]):

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from tests.support.client import distance
-from tests.support.models import KINDS
+from tests.support.models import each_kind
 from tests.support.workload import prose, small_chat
 
 # What the template adds around a turn.
@@ -104,7 +104,7 @@ def tasks_run(workspace):
     return (workspace.home / "servers/default/server.log").read_text().count("processing task")
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@each_kind(usually="attention")
 def test_an_evicted_prefix_is_warmed_again_and_no_conversation_pays(workspace, model, kind):
     workspace.environment["LLMHELPER_IDLE_SECONDS"] = "1"
     cache_ram = 24 if kind == "sliding" else 8

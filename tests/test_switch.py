@@ -3,10 +3,8 @@
 import json
 import threading
 
-import pytest
-
 from tests.support.client import free_port
-from tests.support.models import KINDS, damaged_copy
+from tests.support.models import damaged_copy, each_kind
 from tests.support.workload import chat, small_chat
 from tests.support.workspace import eventually
 
@@ -18,7 +16,7 @@ def assert_answers_warm(workspace, profile="team"):
     return status
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@each_kind(usually="hybrid")
 def test_switching_back_restores(workspace, model, kind):
     first = workspace.profile(model(kind), [chat("a")], shared_until="# Rules of")
     other = workspace.profile(model("attention", seed=1), [small_chat("b")], name="other", port=free_port())

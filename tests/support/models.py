@@ -8,6 +8,7 @@ import re
 
 import gguf
 import numpy as np
+import pytest
 
 from llmhelper.models.smollm2 import add_tokenizer, finish, vocabulary
 
@@ -29,6 +30,12 @@ _ATTENTION = {
     "attn_output": (EMBEDDING, HEADS * HEAD),
 }
 _QK_NORMS = {"attn_q_norm": HEAD, "attn_k_norm": HEAD}
+
+
+def each_kind(usually):
+    """Run a test on one kind of model, and in a thorough run on all."""
+    kinds = [pytest.param(kind, marks=() if kind == usually else pytest.mark.thorough) for kind in KINDS]
+    return pytest.mark.parametrize("kind", kinds)
 
 
 def write_model(path, kind, tokenizer, seed=0, **writer_options):
