@@ -22,12 +22,10 @@ SECONDS = 60
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--binary", type=lambda path: Path(path).absolute(), help="default: conda-forge's")
-    demo = load_profile(shipped_folder() / "demo.yaml")
+    binary, demo = parser.parse_args().binary, load_profile(shipped_folder() / "demo.yaml")
     with tempfile.TemporaryDirectory() as folder:
         workspace = Workspace(Path(folder))
-        profile = workspace.profile(
-            demo.model, context=demo.context, warmup=demo.warmup, binary=parser.parse_args().binary
-        )
+        profile = workspace.profile(demo.model, context=demo.context, warmup=demo.warmup, binary=binary)
         try:
             supervisor = psutil.Process(workspace.json("start", profile)["supervisor_pid"])
             workspace.client().ask(json.loads(demo.warmup[0].read_bytes()) | {"max_tokens": 1})

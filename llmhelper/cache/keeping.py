@@ -43,8 +43,14 @@ class Keeper:
             if attempt.refusal is None and is_quiet() and (slot := self._vacate(found.prefixes)):
                 placer = placer or Placer(cache, cache.snapshots_if_any([]), progress)
                 self._warm(attempt, placer, slot)
+                # A proof that missed has overwritten a slot that lacked the checkpoint, and would draw the next too.
+                if not (attempt.hit or attempt.refusal) and is_quiet() and (decoy := cache.slots.last_used()):
+                    with contextlib.suppress(SlotTakenError):
+                        decoy.park()
+                        self._warm(attempt, placer, decoy)
             report = self._warmer.report(attempt, len(found.prefixes))
-            if attempt.refusal or (attempt.method and not attempt.crowded):
+            # A miss that a client may have caused says nothing of the prefix.
+            if attempt.refusal or attempt.hit or (attempt.method and not attempt.crowded and is_quiet()):
                 statuses.append(report)
             elif status and status.warm and cache.plan.cache_is_complete and not cache.log.has_evicted:
                 statuses.append(status)  # nothing suggests that it has left the host cache

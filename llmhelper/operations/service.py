@@ -69,7 +69,8 @@ def install_service(server: ManagedServer, profile: str | None, port: int | None
     """It is enabled for the next boot or login, and not started."""
     service = _place(server, system)
     text, path = _text(server, service, profile, port, system), _ours(service)
-    private_folder(server.folder)
+    if not system:  # a folder that root made would be closed to the service's user
+        private_folder(server.folder)
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="surrogateescape")
         scratch.chmod(0o644)
@@ -156,10 +157,11 @@ def _agent(
         "ExitTimeOut": _STOP_TIMEOUT_S,
         "ProcessType": "Interactive",  # any other is throttled
         "Umask": 0o077,
-        "StandardErrorPath": str(server.folder / "supervisor.log"),
     }
     try:
-        return plistlib.dumps(agent | ({"UserName": user} if user else {})).decode()
+        return plistlib.dumps(
+            agent | ({"UserName": user} if user else {"StandardErrorPath": str(server.folder / "supervisor.log")})
+        ).decode()
     except ValueError:
         raise BadInputError("A path holds a character that launchd cannot take.", "Rename it.") from None
 

@@ -45,11 +45,8 @@ class _Report:
 
 class Supervisor:
     def __init__(self, launch: Launch, progress: Progress = silent) -> None:
-        self._watcher, self._board, self._journal = (
-            progress,
-            Board(launch.record, launch.folder),
-            Journal(launch.folder),
-        )
+        self._watcher = progress
+        self._board, self._journal = Board(launch.record, launch.folder), Journal(launch.folder)
         # A SimpleQueue is safe to use in a signal handler.
         self._events: queue.SimpleQueue[_Stop | _Replace | _Report] = queue.SimpleQueue()
         self._launch, self._run = launch, self._new_run(launch)
@@ -72,8 +69,10 @@ class Supervisor:
             while not isinstance(event := self._next_event(), _Stop):
                 if isinstance(event, _Replace):
                     self._replace(event)
-                elif event.run is self._run and event.run.owns_board:
-                    self._on_death(event.death) if event.death else self._on_ready(on_ready)
+                elif event.run.owns_board and event.death:
+                    self._on_death(event.death)
+                elif event.run.owns_board:
+                    self._on_ready(on_ready)
             self._run.owns_board = False
             self._run.retire(event.drain_s, lambda: self._stops > 1)
         except LlmhelperError as error:
@@ -155,7 +154,7 @@ class Supervisor:
         now = time.monotonic()
         self._deaths = [*(moment for moment in self._deaths if now - moment < _LOOP_WINDOW_S), now]
         if len(self._deaths) >= _MOST_DEATHS:
-            raise death.as_error(f"Gave up after {_MOST_DEATHS} failures in a row. The last: ")
+            raise death.as_error(f"Gave up after {_MOST_DEATHS} failures in {_LOOP_WINDOW_S // 60} minutes. The last: ")
         if death.out_of_memory:
             self._launch = self._last_good = self._launch.with_less_cache()
         pause = _FIRST_PAUSE_S * 2 ** (len(self._deaths) - 1)
@@ -171,13 +170,11 @@ class Supervisor:
 
     def _handle(self, request: control.Json, progress: Progress) -> control.Json:
         match request["do"]:
-            case "status":
-                pass
             case "stop":
                 self._ask_to_stop(request["drain_s"])
             case "replace":
                 self._accept(unpacked(request["launch"]), request["drain_s"])
-            case _:
+            case "warm" | "save" | "restore" | "identity":
                 return self._tend(request, progress) or asdict(self._status())
         return asdict(self._status())
 
