@@ -61,7 +61,7 @@ def parse_yaml(path: Path, text: str, limit: int) -> list[yaml.Node]:
     try:
         nodes = [node for node in yaml.compose_all(text, _JsonLikeLoader) if node.tag != NULL_TAG]
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(path, error) from None
+        raise _pasting_error(path, text) or _syntax_error(path, error) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise BadInputError(
@@ -87,6 +87,18 @@ def yaml_value(path: Path, node: yaml.Node) -> Any:
         raise BadInputError(
             f"{path}:{line_of(node)}: a value here has a YAML tag that JSON cannot express.", "Remove the tag."
         ) from None
+
+
+def _pasting_error(path: Path, text: str) -> BadInputError | None:
+    """For a file that did not parse: what a copy from a web page brings along, which the parser trips over later."""
+    for pattern, what, remedy in (
+        (r"^```", "a Markdown fence", "Delete the lines of backticks."),
+        (r"^[ \w-]*:?\xa0", "a no-break space", "Type a plain space in its place."),
+    ):
+        if found := re.search(pattern, text, re.MULTILINE):
+            line = text.count("\n", 0, found.start()) + 1
+            return BadInputError(f"{path}:{line}: there is {what} here.", remedy)
+    return None
 
 
 def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> BadInputError:

@@ -81,6 +81,8 @@ def test_a_body_ends_before_its_first_image(load):
         ([HELLO, 7], "body 2: this is not an object"),
         ({"messages": ["hi"]}, r"messages\[0\] is not an object"),
         ({"messages": [{"content": "hi"}]}, r"messages\[0\] has no `role`"),
+        ({"input": [{"type": "message", "content": "hi"}]}, r"input\[0\] has no `role`"),
+        ({"messages": [{"role": "User", "content": "hi"}]}, "where a client sends 'user'"),
         (HELLO | {"tools": [{"name": "x"}]}, r"tools\[0\]"),
         (HELLO | {"temperature": float("nan")}, "NaN"),
         ("[" * 100_000, "nested"),

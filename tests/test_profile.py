@@ -120,6 +120,8 @@ def test_errors_give_the_line_and_the_remedy(load, line, words):
     ("content", "words"),
     [
         (b"", "no model"),
+        ("version:\xa01\nmodel: a".encode(), ":1: there is a no-break space"),
+        (b"```yaml\nmodel: a\n```", "Markdown fence"),
         (b"- model", "not a list of settings"),
         (b"model: a\n---\nmodel: b", "second YAML document"),
         (b"model: caf\xe9", "not UTF-8"),

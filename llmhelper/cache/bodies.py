@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,7 +87,7 @@ def _json_documents(path: Path, text: str) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             raise BadInputError(
                 f"{path}:{error.lineno}:{error.colno}: this is not valid JSON: {error.msg.removesuffix(' at')}.",
-                "Look for a comment, a stray comma or a missing quote just before it. YAML goes in a .yaml file.",
+                "Look for a comment, a Markdown fence, a stray comma or a missing quote just before it. YAML goes in a .yaml file.",
             ) from None
         except (RecursionError, ValueError):
             raise BadInputError(
@@ -124,8 +125,13 @@ def _shape_problem(request: Any) -> str | None:
 def _turns_problem(key: str, turns: list[Json]) -> str | None:
     for number, turn in enumerate(turns):
         where = f"{key}[{number}]"
-        if not isinstance(turn.get("role"), str) and (key == "messages" or "type" not in turn):
+        role = turn.get("role")
+        if not (role and isinstance(role, str)) and (key == "messages" or turn.get("type", "message") == "message"):
             return f"{where} has no `role`"
+        # Templates have roles of their own, so only a near miss is refused.
+        meant = unicodedata.normalize("NFKC", str(role)).strip(" .").lower()
+        if meant != role and meant in ("system", "developer", "user", "assistant", "tool"):
+            return f"{where}.role is {role!r:.40}, where a client sends {meant!r}"
         if turn.get("role") in ("system", "developer", "user") and turn.get("content") is None:
             return f"{where} has no `content`"
         if problem := _content_problem(f"{where}.content", turn.get("content")):
