@@ -89,7 +89,7 @@ def test_a_body_ends_before_its_first_image(load):
         ([HELLO] * (MOST_BODIES + 1), "more than 256"),
         (" " * (SIZE_LIMIT + 1), "8 MiB at most"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_errors_give_the_place(load, content, words):
     with pytest.raises(BadInputError, match=words):

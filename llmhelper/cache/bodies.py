@@ -87,7 +87,7 @@ def _json_documents(path: Path, text: str) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             raise BadInputError(
                 f"{path}:{error.lineno}:{error.colno}: this is not valid JSON: {error.msg.removesuffix(' at')}.",
-                "Look for a comment, a Markdown fence, a stray comma or a missing quote just before it. YAML goes in a .yaml file.",
+                "Look for a comment, backticks, a stray comma or a missing quote. YAML goes in a .yaml file.",
             ) from None
         except (RecursionError, ValueError):
             raise BadInputError(
