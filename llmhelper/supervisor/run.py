@@ -90,7 +90,7 @@ class Run:
             if self.is_ready and not self._log.asleep and self._drain(drain_s, is_hurried):
                 self.tending.save_for_next_start(self._board.progress)
         finally:
-            self._board.progress("Stopping the server")
+            self._board.progress("Waiting for llama-server to exit")
             self.end()
 
     def end(self) -> None:
