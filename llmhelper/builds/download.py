@@ -15,6 +15,7 @@ from llmhelper.files import private_folder
 from llmhelper.progress import Progress
 from llmhelper.units import format_size
 
+FREE_SOME_SPACE = "Free some space, as with `llmhelper builds remove`, or set LLMHELPER_HOME to a larger disk."
 _TIMEOUT = httpx.Timeout(20, connect=4)
 # Tries in a row that bring nothing new.
 _FRUITLESS_TRIES = 3
@@ -48,7 +49,7 @@ def require_space(folder: Path, needed: int, purpose: str) -> None:
     if (free := shutil.disk_usage(folder).free) < needed:
         raise LlmhelperError(
             f"{purpose} takes {format_size(needed)} of disk space, and {folder} has {format_size(free)} free.",
-            "Free some space, as with `llmhelper builds remove`, or set LLMHELPER_HOME to a larger disk.",
+            FREE_SOME_SPACE,
         )
 
 

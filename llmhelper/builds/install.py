@@ -10,7 +10,7 @@ from pathlib import Path
 
 from llmhelper.builds import conda_forge
 from llmhelper.builds.compiling import compile_tree
-from llmhelper.builds.download import download
+from llmhelper.builds.download import FREE_SOME_SPACE, download
 from llmhelper.builds.github import GitHub
 from llmhelper.builds.offer import Offer
 from llmhelper.builds.probe import Prober, running_environment
@@ -78,7 +78,7 @@ class Installer:
                 shutil.rmtree(work, ignore_errors=True)
                 raise LlmhelperError(
                     f"There is no disk space left to install {name} in {self._shelf.folder}: {error.strerror}.",
-                    "Free some space, as with `llmhelper builds remove`, or set LLMHELPER_HOME to a larger disk.",
+                    FREE_SOME_SPACE,
                 ) from None
             finally:
                 shutil.rmtree(staged, ignore_errors=True)

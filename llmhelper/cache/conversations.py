@@ -3,10 +3,9 @@
 import contextlib
 import secrets
 import time
-from dataclasses import dataclass
 
 from llmhelper.cache.cuts import Prefix, Tokens
-from llmhelper.cache.saves import Save, SavedSlot, Saves
+from llmhelper.cache.saves import Outcome, Save, SavedSlot, Saves
 from llmhelper.cache.served import NoSnapshotsError, ServedCache
 from llmhelper.cache.slot import Slot, SlotTakenError
 from llmhelper.cache.snapshots import NotSavedError, Snapshots
@@ -17,13 +16,6 @@ from llmhelper.progress import Progress
 from llmhelper.units import MIB
 
 _IN_SLOT, _IN_CACHE = "it is in a slot", "it is in the host cache"
-
-
-@dataclass(frozen=True)
-class Outcome:
-    tokens: int
-    done: bool
-    note: str
 
 
 class Conversations:

@@ -15,8 +15,6 @@ from llmhelper.progress import Progress
 
 # Inherited variables that reach the arithmetic. The profile's own `env` counts whole.
 _SHAPING_VARIABLES = ("GGML_", "LLAMA_", "CUDA_", "HIP_", "HSA_", "ROCR_", "ONEAPI_", "LD_PRELOAD")
-# With these the server loads weights from somewhere that llmhelper cannot see.
-_UNSEEN_WEIGHTS = ("-mmu", "--mmproj-url", "-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf")
 _WRITTEN_BY_SERVER = ("--log-file", "-lcd", "--lookup-cache-dynamic")
 
 
@@ -58,7 +56,7 @@ def identify(
     profile: Profile, build: Build, model: Model, plan: Plan, memos: Path, progress: Progress
 ) -> Identity | None:
     """None if something that shapes the state cannot be pinned down."""
-    if any(flag in profile.args for flag in _UNSEEN_WEIGHTS):
+    if profile.has_unseen_weights:
         return None
     files = [*model.files, *build.code_files, *files_named_by(profile)]
     stamps = {path: stamp(path) for path in files}

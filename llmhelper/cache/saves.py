@@ -34,6 +34,15 @@ class Save:
         return max(0, time.time() - self.saved_at)
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """Of saving or restoring one conversation."""
+
+    tokens: int
+    done: bool
+    note: str
+
+
 class Saves:
     def __init__(self, store: SnapshotStore) -> None:
         self._store, self._folder = store, store.root / "saves"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from llmhelper.cache.saves import Save, Saves
+from llmhelper.cache.saves import Outcome, Save, Saves
 from llmhelper.cache.store import CONVERSATION_MARK, SnapshotStore, configured_limit
 from llmhelper.errors import BadInputError
 from llmhelper.home import Home, checked_name
@@ -25,16 +25,9 @@ _ON_OTHERS = (
 
 
 @dataclass(frozen=True)
-class SlotOutcome:
-    tokens: int
-    done: bool
-    note: str
-
-
-@dataclass(frozen=True)
 class Transfer:
     name: str
-    slots: list[SlotOutcome]
+    slots: list[Outcome]
     size_bytes: int
     reuse: str
 
@@ -124,7 +117,7 @@ def _named(saves: Saves, name: str) -> Save:
 
 
 def _transfer(server: ManagedServer, verb: str, name: str, progress: Progress) -> Transfer:
-    outcomes = [SlotOutcome(**each) for each in server.ask({"do": verb, "name": name}, progress)["slots"]]
+    outcomes = [Outcome(**each) for each in server.ask({"do": verb, "name": name}, progress)["slots"]]
     store = _store(server.home)
     save = Saves(store).find(name) if any(each.done for each in outcomes) else None
     listed = _listed(save, store.sizes(), None) if save else None

@@ -80,8 +80,7 @@ def cache_flags(
     if split_kv and build.has("--no-kv-unified"):
         yield Flag(("--no-kv-unified",), "idle slots keep their prefix, and chats cannot starve each other")
     # Elsewhere, a newcomer sent past the similar slots would find nothing in the host cache.
-    cache_is_complete = copies_idle_slots or layout.slots == 1
-    if cache_is_complete and not has_flag(profile.args, "-sps", "--slot-prompt-similarity"):
+    if (copies_idle_slots or layout.slots == 1) and not has_flag(profile.args, "-sps", "--slot-prompt-similarity"):
         yield Flag(("--slot-prompt-similarity", str(SLOT_SIMILARITY)), "a newcomer overwrites nobody's prefix")
     step_flag = build.spelling(*STEP_FLAGS)
     if step_flag and profile.checkpoint_min_step:

@@ -137,5 +137,5 @@ def _warnings(profile: Profile, build: Build) -> Iterator[str]:
         yield "A higher log level writes prompts to the log; a lower one stops the count of reuse."
     if has_flag(profile.args, "--rpc"):
         yield "With --rpc the plan takes it that all the layers fit on GPUs, and leaves placing them to the server."
-    if has_flag(profile.args, "-mmu", "--mmproj-url", "-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf"):
+    if profile.has_unseen_weights:
         yield "The plan does not count weights that the server downloads itself. Name a local file in `args`."

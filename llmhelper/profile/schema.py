@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo
 
 from llmhelper.errors import BadInputError
 from llmhelper.profile import values
+from llmhelper.profile.arguments import has_flag
 from llmhelper.profile.target import AUTO, Target
 from llmhelper.profile.values import HubModel, MemoryShare, Written
 
@@ -63,6 +64,11 @@ class Profile(Settings):
     @property
     def may_sleep(self) -> bool:
         return "--sleep-idle-seconds" in self.args
+
+    @property
+    def has_unseen_weights(self) -> bool:
+        """The server downloads some itself, to a place that llmhelper cannot see."""
+        return has_flag(self.args, "-mmu", "--mmproj-url", "-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf")
 
     def place(self, key: str) -> str:
         return f"{self.path}:{self.lines[key]}" if key in self.lines else str(self.path)

@@ -10,8 +10,9 @@ from typing import Any
 
 from llmhelper.cache import keeping
 from llmhelper.cache.bodies import Body
-from llmhelper.cache.conversations import Conversations, Outcome
+from llmhelper.cache.conversations import Conversations
 from llmhelper.cache.holdings import LIVE_FOR_S
+from llmhelper.cache.saves import Outcome
 from llmhelper.cache.served import NoSnapshotsError, ServedCache
 from llmhelper.cache.warming import Found, Warmer, Warming, failed_warming
 from llmhelper.errors import LlmhelperError
