@@ -48,9 +48,9 @@ def disk_usage(folder: Path | str) -> int:
     return total
 
 
-def write_json(path: Path, document: object) -> None:
+def write_json(path: Path, document: object, indent: int | None = 1) -> None:
     with replacing(path) as scratch:
-        scratch.write_text(json.dumps(document, indent=1), encoding="utf-8")
+        scratch.write_text(json.dumps(document, indent=indent), encoding="utf-8")
 
 
 def read_json(path: Path) -> dict[str, Any] | None:

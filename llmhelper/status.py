@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from llmhelper.traffic import Alert, Load, Served
+
 State = Literal["starting", "warming", "ready", "failed", "stopped"]
 Method = Literal["restored", "read", "replayed", "kept"]
 
@@ -80,6 +82,14 @@ class Reuse:
     reused_tokens: int = 0
     read_tokens: int = 0
     unknown_requests: int = 0
+    misses: int = 0
+    saved_seconds: float | None = None
+    """An estimate, from the measured speed of reading."""
+
+    @property
+    def share(self) -> float | None:
+        total = self.reused_tokens + self.read_tokens
+        return self.reused_tokens / total if total else None
 
 
 @dataclass(frozen=True)
@@ -126,6 +136,12 @@ class Status:
     profile_changed: bool = False
     changed_files: list[str] = field(default_factory=list)
     disk: Disk | None = None
+    load: Load | None = None
+    alerts: list[Alert] = field(default_factory=list)
+    recent_requests: list[Served] = field(default_factory=list)
+    """The newest first. They outlast a restart."""
+    read_tokens_per_second: float | None = None
+    metrics_url: str | None = None
 
     @property
     def running(self) -> bool:
@@ -136,6 +152,13 @@ class Status:
         """There was something to warm, and not all of it is warm."""
         return any(not prefix.warm for prefix in self.prefixes)
 
+    @property
+    def condition(self) -> str:
+        """The state in words, which say "warm" only of what was measured."""
+        if self.state != "ready":
+            return self.state
+        return "ready and warm" if self.warm else "ready, not warm" if self.prefixes else "ready, with nothing to warm"
+
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Self:
         nested: dict[str, Any] = {
@@ -143,5 +166,8 @@ class Status:
             "prefixes": [PrefixStatus(**prefix) for prefix in document["prefixes"]],
             "reuse": Reuse(**document["reuse"]),
             "disk": document.get("disk") and Disk(**document["disk"]),
+            "load": document.get("load") and Load.from_json(document["load"]),
+            "alerts": [Alert(**alert) for alert in document.get("alerts", [])],
+            "recent_requests": [Served(**each) for each in document.get("recent_requests", [])],
         }
         return cls(**(document | nested))

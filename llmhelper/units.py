@@ -58,6 +58,14 @@ def format_age(seconds: float) -> str:
     return f"{seconds // _SECONDS[unit]:.0f}{unit}"
 
 
+def format_seconds(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
 def ceil_mib(size: float) -> int:
     return int(-(-size // MIB))
 

@@ -17,7 +17,7 @@ from llmhelper.hardware.system import System, detect_system
 from llmhelper.units import GIB, MIB
 from tests.support.machines import WINDOWS, machine, nvidia, tools, tree
 
-# As much of NVML as detection calls. Card 1 is a GB10, and card 2 has fallen off the bus.
+# As much of NVML as llmhelper calls. Card 1 is a GB10, and card 2 has fallen off the bus.
 NVML = """
 #include <stdlib.h>
 #include <string.h>
@@ -38,6 +38,12 @@ int nvmlDeviceGetCudaComputeCapability(long card, int *major, int *minor) {
 int nvmlDeviceGetMemoryInfo(long card, Memory *memory) {
     *memory = (Memory){24ULL << 30, 23ULL << 30, 1ULL << 30}; return card == 1 ? 0 : 3;
 }
+int nvmlDeviceGetUtilizationRates(long card, unsigned *rates) { rates[0] = 87; rates[1] = 5; return card == 1 ? 0 : 3; }
+"""
+METERS = """
+import dataclasses, json, pathlib, sys
+from llmhelper.hardware.meters import GpuMeters
+print(json.dumps([dataclasses.astuple(each) for each in GpuMeters(pathlib.Path(sys.argv[1])).read()]))
 """
 SURVEY = """
 import dataclasses, json, pathlib, sys
@@ -96,9 +102,9 @@ def nvml(tmp_path_factory):
         ["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "libnvidia-ml.so.1"], input=NVML.encode(), check=True
     )
 
-    def survey(root, result=0, **more):
+    def survey(root, result=0, script=SURVEY, **more):
         environment = {"LD_LIBRARY_PATH": folder, "INIT_RESULT": str(result)} | more
-        return json.loads(subprocess.check_output([sys.executable, "-c", SURVEY, root], env=environment))
+        return json.loads(subprocess.check_output([sys.executable, "-c", script, root], env=environment))
 
     return survey
 
@@ -111,6 +117,14 @@ def test_nvidia_through_nvml(nvml, tmp_path):
     assert (unified["architecture"], unified["total_memory"], unified["integrated"]) == ("12.1", None, True)
     assert "card 2 does not answer" in lost["message"]
     assert "hides" in nvml(tmp_path, CUDA_VISIBLE_DEVICES="")[0]["message"]
+
+
+def test_the_load_of_nvidia_cards(nvml, tmp_path):
+    assert nvml(tmp_path, script=METERS) == [
+        ["NVIDIA GeForce RTX 4090", 0.87, 1 << 30, 24 << 30],
+        ["NVIDIA GB10", None, None, None],
+    ]
+    assert nvml(tmp_path, result=9, script=METERS) == []
 
 
 def test_a_missing_nvidia_driver_is_a_finding(nvml, tmp_path):

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llmhelper.cache.dialects import CHAT, DIALECTS, Dialect, Json, dialect_of
+from llmhelper.cache.conversion import MALFORMED, Json, has_media
+from llmhelper.cache.dialects import CHAT, DIALECTS, Dialect, dialect_of
 from llmhelper.documents import line_of, parse_yaml, read_text, yaml_value
 from llmhelper.errors import BadInputError
 from llmhelper.units import MIB
@@ -46,14 +47,32 @@ def load_bodies(paths: Iterable[Path]) -> list[Body]:
     return [body for path in dict.fromkeys(paths) for body in _load_file(path)]
 
 
-def _load_file(path: Path) -> list[Body]:
-    text = read_text(path, "warm-up file", SIZE_LIMIT)
+def load_chat(path: Path) -> Json:
+    """A file's one request, whole, as chat completions."""
+    (place, request), *others = _requests_in(path, read_text(path, "request body", SIZE_LIMIT))
+    if others:
+        raise BadInputError(f"{others[0][0]}: a second body starts here.", "Give one request in each file.")
+    dialect = _checked_dialect(place, request)
+    try:
+        chat = dialect.to_chat(request)
+        if has_media(chat):
+            raise BadInputError(f"{place}: it holds an image or a file, which cannot be rendered.", "Remove that part.")
+    except MALFORMED:
+        raise BadInputError(f"{place}: a turn lacks a field that {dialect.route} needs.", _AS_SENT) from None
+    return chat
+
+
+def _is_json(path: Path, text: str) -> bool:
     suffix = path.suffix.lower()
-    is_json = suffix in (".json", ".jsonl", ".ndjson") or (
+    return suffix in (".json", ".jsonl", ".ndjson") or (
         suffix not in (".yaml", ".yml") and text.lstrip().startswith(("{", "["))
     )
+
+
+def _requests_in(path: Path, text: str) -> list[tuple[str, Any]]:
+    """Each with its place."""
     found: list[tuple[str, Any]] = []
-    for line, document in _json_documents(path, text) if is_json else _yaml_documents(path, text):
+    for line, document in _json_documents(path, text) if _is_json(path, text) else _yaml_documents(path, text):
         if isinstance(document, list):
             found += [(f"{path}:{line}: body {n}", item) for n, item in enumerate(document[: MOST_BODIES + 1], 1)]
         else:
@@ -62,7 +81,12 @@ def _load_file(path: Path) -> list[Body]:
             raise BadInputError(f"{path}: there are more than {MOST_BODIES} bodies.", "Keep one for each person.")
     if not found:
         raise BadInputError(f"{path}: there is no request body in this file.", _AS_SENT)
-    bodies = []
+    return found
+
+
+def _load_file(path: Path) -> list[Body]:
+    text = read_text(path, "warm-up file", SIZE_LIMIT)
+    found, is_json, bodies = _requests_in(path, text), _is_json(path, text), []
     for number, (place, request) in enumerate(found, 1):
         dialect = _checked_dialect(place, request)
         name = path.name if len(found) == 1 else f"{path.name}#{number}"

@@ -1,15 +1,10 @@
-"""The three request dialects. Only chat completions can be rendered, so the others are converted.
+"""The three request dialects."""
 
-The conversions follow llama-server's own (tools/server/server-chat.cpp). A mistake in one can only
-cause a miss, since the server compares tokens itself, and the proof is asked in the client's dialect.
-"""
-
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-Json = dict[str, Any]
+from llmhelper.cache.conversion import Json, messages_to_chat, responses_to_chat
 
 _TEXT_BLOCKS = ("text", "input_text", "output_text")
 _SPEAKERS = ("system", "developer", "user", "assistant")
@@ -75,67 +70,10 @@ def _leading_text(content: Any) -> list[Json]:
     return blocks
 
 
-def _without_billing_nonce(text: str) -> str:
-    """The server overwrites a stamp that Claude Code changes with each request."""
-    return re.sub(r"\A(x-anthropic-billing-header:.*?cch=).{5};", r"\1fffff;", text, count=1, flags=re.DOTALL)
-
-
-def _messages_to_chat(body: Json) -> Json:
-    system = body.get("system")
-    if isinstance(system, list):
-        system = "".join(
-            _without_billing_nonce(block.get("text", "")) for block in system if block.get("type") == "text"
-        )
-    opening = [] if system is None else [{"role": "system", "content": _without_billing_nonce(system)}]
-    chat: Json = {"messages": opening + [turn for turn in body["messages"] if turn["content"] != []]}
-    if body.get("tools"):
-        chat["tools"] = [
-            {
-                "type": "function",
-                "function": {
-                    "name": tool.get("name") or "",
-                    "description": tool.get("description") or "",
-                    "parameters": tool.get("input_schema", {}),
-                },
-            }
-            for tool in body["tools"]
-        ]
-    choice = body.get("tool_choice")
-    if isinstance(choice, dict) and choice.get("type") in ("any", "tool"):
-        chat["tool_choice"] = "required"
-    if "chat_template_kwargs" in body:
-        chat["chat_template_kwargs"] = body["chat_template_kwargs"]
-    return chat
-
-
-def _responses_to_chat(body: Json) -> Json:
-    messages: list[Json] = []
-    if "instructions" in body:
-        messages.append({"role": "system", "content": body["instructions"] or ""})
-    for turn in body["input"]:
-        content = turn["content"]
-        texts = [content] if isinstance(content, str) else [block.get("text", "") for block in content]
-        blocks = [{"text": text, "type": "text"} for text in texts]
-        if turn["role"] == "assistant" and messages and messages[-1]["role"] == "assistant":
-            messages[-1]["content"] += blocks
-        else:
-            messages.append({"role": turn["role"], "content": blocks})
-    chat = {key: value for key, value in body.items() if key not in ("input", "instructions", "tools")}
-    # The server drops every other kind of tool.
-    functions = [
-        {key: value for key, value in tool.items() if key != "type"} | {"strict": tool.get("strict", True)}
-        for tool in body.get("tools") or []
-        if tool.get("type") == "function"
-    ]
-    if functions:
-        chat["tools"] = [{"type": "function", "function": function} for function in functions]
-    return chat | {"messages": messages}
-
-
 CHAT = Dialect("chat", "/v1/chat/completions", None, "messages", "max_tokens", dict)
-MESSAGES = Dialect("messages", "/v1/messages", "/v1/messages/count_tokens", "messages", "max_tokens", _messages_to_chat)
+MESSAGES = Dialect("messages", "/v1/messages", "/v1/messages/count_tokens", "messages", "max_tokens", messages_to_chat)
 RESPONSES = Dialect(
-    "responses", "/v1/responses", "/v1/responses/input_tokens", "input", "max_output_tokens", _responses_to_chat
+    "responses", "/v1/responses", "/v1/responses/input_tokens", "input", "max_output_tokens", responses_to_chat
 )
 DIALECTS = {dialect.name: dialect for dialect in (CHAT, MESSAGES, RESPONSES)}
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import cycle
 
 from llmhelper.builds.build import FIXED_CHECKPOINT_GAP
+from llmhelper.cache.checkpoints import CHECKPOINT_LEAD
 from llmhelper.cache.cuts import Prefix, Tokens
 from llmhelper.cache.served import ServedCache
 from llmhelper.cache.slot import Slot, SlotTakenError, stray_tokens
@@ -13,8 +14,6 @@ from llmhelper.progress import Progress
 from llmhelper.status import Method
 from llmhelper.units import MIB
 
-# The server takes a checkpoint this many tokens before a prompt's end.
-_CHECKPOINT_LEAD = 4
 _ATTEMPTS = 3
 # The first token past a prefix is always the same, since a snapshot may hold it.
 _FIRST_STRAY = 299
@@ -27,7 +26,7 @@ class Placer:
         self._slides = plan.footprint.shape.kind == "sliding"
         self._cuts_back_freely = not cache.needs_checkpoints
         # On resuming from a sliding window's checkpoint, the server reads its last token again.
-        self._overshoot = _CHECKPOINT_LEAD + self._slides
+        self._overshoot = CHECKPOINT_LEAD + self._slides
         # A later chat can thereby erase that checkpoint, so a second one stands just before it.
         self._needs_backstop = self._slides and plan.checkpoint_gap < self._overshoot
         # New each time, or the host cache would take a prefix for its older copy with other checkpoints.
@@ -111,12 +110,12 @@ class Placer:
         """Reading on from a restored slot leaves a checkpoint where it ended, so it ends where one is wanted."""
         length = prefix.cuts[0]
         if self._slides:
-            length += 1 if self._plan.checkpoint_gap == FIXED_CHECKPOINT_GAP else -_CHECKPOINT_LEAD
+            length += 1 if self._plan.checkpoint_gap == FIXED_CHECKPOINT_GAP else -CHECKPOINT_LEAD
         return (prefix.tokens + self._runway)[:length]
 
     def _plant(self, slot: Slot, prefix: Prefix, cuts: Sequence[int]) -> None:
         for cut in cuts:
-            if self._needs_backstop and slot.held < cut - _CHECKPOINT_LEAD:
+            if self._needs_backstop and slot.held < cut - CHECKPOINT_LEAD:
                 self._read(slot, prefix, prefix.tokens[:cut])
             self._read(slot, prefix, (prefix.tokens + self._runway)[: cut + self._overshoot])
 

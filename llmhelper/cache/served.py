@@ -22,8 +22,18 @@ class NoSnapshotsError(LlmhelperError):
 
 
 class ServedCache:
-    def __init__(self, api: ServerApi, setup: CacheSetup, log: ServerLog, client_requests: Callable[[], int]) -> None:
-        """`client_requests` tells how many requests the server has answered for others."""
+    def __init__(
+        self,
+        api: ServerApi,
+        setup: CacheSetup,
+        log: ServerLog,
+        client_requests: Callable[[], int],
+        read_speed: Callable[[], float | None],
+    ) -> None:
+        """`client_requests` tells how many requests the server has answered for others; `read_speed`, in tokens
+        a second, how fast it has been seen to read.
+        """
+        self.read_speed = read_speed
         self.api, self.setup, self.plan, self.log, self.client_requests = api, setup, setup.plan, log, client_requests
         self.slots, self.holdings = Slots(api, setup.plan, client_requests), Holdings(setup.plan, log)
         self.needs_checkpoints = setup.plan.footprint.shape.kind != "attention"

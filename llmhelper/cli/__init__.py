@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from llmhelper.cli import builds, doctor, inspect, lifecycle, observe, profiles, service, slots, warmup
+from llmhelper.cli import builds, doctor, explain, inspect, lifecycle, observe, profiles, service, slots, warmup
 
 app = typer.Typer(
     help="Run stock llama-server so that no chat pays twice for the same prompt prefix.",
@@ -12,10 +12,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (lifecycle.start, lifecycle.stop, lifecycle.restart, lifecycle.switch, observe.status, observe.logs):
+for command in (
+    *(lifecycle.start, lifecycle.stop, lifecycle.restart, lifecycle.switch),
+    *(observe.status, observe.panel, observe.logs, explain.explain, inspect.inspect, doctor.doctor),
+):
     app.command()(command)
-app.command()(inspect.inspect)
-app.command()(doctor.doctor)
 app.add_typer(builds.app, name="builds")
 app.add_typer(warmup.app, name="warmup")
 app.add_typer(slots.app, name="slots")

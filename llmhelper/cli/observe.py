@@ -1,15 +1,17 @@
-"""`status` and `logs`."""
+"""`status`, `panel` and `logs`."""
 
+import sys
 from typing import Annotated
 
 import typer
 
 from llmhelper.cli.options import DEFAULT_NAME, Json, Name, server_named
-from llmhelper.cli.output import printable, reporting
+from llmhelper.cli.output import reporting
 from llmhelper.cli.views import status_view
-from llmhelper.errors import LlmhelperError
+from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.operations.status import full_status
 from llmhelper.supervisor.journal import has_log, read_log
+from llmhelper.text import printable
 
 _NOTHING_RUNNING = 3
 
@@ -24,6 +26,22 @@ def status(name: Name = DEFAULT_NAME, as_json: Json = False) -> None:
         output.result(current, status_view)
     if not current.running:
         raise typer.Exit(_NOTHING_RUNNING)
+
+
+def panel(name: Name = DEFAULT_NAME) -> None:
+    """Watch and steer the server in a full-screen panel.
+
+    Example: llmhelper panel
+    """
+    with reporting():
+        server = server_named(name)
+        if not (sys.stdin.isatty() and sys.stdout.isatty()):
+            raise BadInputError(
+                "The panel needs a terminal.", "Use `ssh -t`, or `llmhelper status --json` in a script."
+            )
+        from llmhelper.panel.app import Panel
+
+        Panel(server).run()
 
 
 def logs(

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -14,17 +13,12 @@ from rich.console import Console
 from rich.text import Text
 
 from llmhelper.errors import LlmhelperError
+from llmhelper.text import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress as LiveProgress
 
 _INTERRUPTED = 130
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Show control characters instead of letting the terminal obey them."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def line(*parts: str | tuple[str, str]) -> Text:

@@ -1,10 +1,13 @@
 """A server's status as lines of text."""
 
+import time
+
 from rich.text import Text
 
 from llmhelper.cli.output import line
 from llmhelper.status import MemoryBudget, PrefixStatus, Reuse, Status
-from llmhelper.units import MIB, format_size
+from llmhelper.text import counted, headline_of
+from llmhelper.units import MIB, format_age, format_seconds, format_size
 
 _METHODS = {
     "restored": "restored from a snapshot",
@@ -13,6 +16,7 @@ _METHODS = {
     "kept": "already in place",
     None: "not placed",
 }
+_MISSES_SHOWN = 3
 
 
 def row(label: str, *parts: str | tuple[str, str]) -> Text:
@@ -29,10 +33,13 @@ def status_view(status: Status) -> list[Text]:
         row("url", (status.url or "", "bold cyan")),
         row("model", f"{status.model} ({status.model_kind})"),
         row("build", f"{status.build}, pid {status.pid or 'to come'}"),
+        *([row("metrics", status.metrics_url)] if status.metrics_url else []),
         row("slots", f"{status.slots} of {status.context:,} tokens"),
         *(memory_view(status.memory) if status.memory else []),
         *prefixes_view(status.prefixes),
         row("reuse", _reuse(status.reuse)),
+        *_misses_view(status),
+        *_load_view(status),
         *_history_view(status),
         *_disk_view(status),
     ]
@@ -42,12 +49,36 @@ def status_view(status: Status) -> list[Text]:
     return lines + warnings_view(status.warnings)
 
 
+def _misses_view(status: Status) -> list[Text]:
+    misses = [each for each in status.recent_requests[: status.reuse.requests] if each.miss][:_MISSES_SHOWN]
+    return [
+        row(
+            "miss",
+            f"{format_age(max(0, time.time() - miss.ended_at))} ago, {miss.read_tokens:,} tokens read",
+            (f": {miss.reason}", "yellow") if miss.reason else "",
+        )
+        for miss in misses
+    ]
+
+
+def _load_view(status: Status) -> list[Text]:
+    if (load := status.load) is None:
+        return []
+    queue = "unknown" if load.queue is None else load.queue
+    kv_use = "unknown" if load.kv_use is None else f"{load.kv_use:.0%}"
+    work = "asleep" if load.asleep else f"{load.running} running, queue {queue}, KV use {kv_use}"
+    lines = [row("load", f"{work}, {format_size(load.memory_bytes)} in memory")]
+    for alert in status.alerts:
+        lines += [line((f"  {'alert':<8} ", "bold red"), alert.summary), row("", (alert.remedy, "dim"))]
+    return lines
+
+
 def _history_view(status: Status) -> list[Text]:
     lines = []
     if status.restored_conversations:
         lines.append(row("chats", f"{status.restored_conversations} restored from the last stop"))
     if status.last_failure:
-        cause = status.last_failure.splitlines()[0].removesuffix(" Its log ends:")
+        cause = headline_of(status.last_failure)
         lead = "back after " if status.rolled_back_from else f"restarted {status.restarts} time(s); the last: "
         lines.append(row("failure", (lead + cause, "yellow")))
     if status.profile_changed:
@@ -112,22 +143,18 @@ def warnings_view(warnings: list[str]) -> list[Text]:
 
 
 def _headline(status: Status) -> Text:
-    state: str = status.state
-    colour = {"ready": "green", "failed": "red", "stopped": "dim"}.get(state, "yellow")
-    if status.warm:
-        state += " and warm"
-    elif status.state == "ready":
-        state, colour = ("ready, not warm", "yellow") if status.prefixes else ("ready, with nothing to warm", colour)
+    ready = "yellow" if status.prefixes and not status.warm else "green"
+    colour = {"ready": ready, "failed": "red", "stopped": "dim"}.get(status.state, "yellow")
     subject = status.profile or "llmhelper"
     server = "" if status.name == "default" else f" (server {status.name})"
-    return line((subject, "bold"), f"{server} is ", (state, f"bold {colour}"))
+    return line((subject, "bold"), f"{server} is ", (status.condition, f"bold {colour}"))
 
 
 def _reuse(reuse: Reuse) -> str:
     if not reuse.requests:
         return "no client has sent a request yet"
-    total = reuse.reused_tokens + reuse.read_tokens
-    share = f" ({reuse.reused_tokens / total:.1%} reused)" if total else ""
+    share = "" if reuse.share is None else f" ({reuse.share:.1%} reused)"
     unknown = f", {reuse.unknown_requests:,} of them unknown" if reuse.unknown_requests else ""
-    requests = f"{reuse.requests:,} request{'' if reuse.requests == 1 else 's'}"
-    return f"{reuse.reused_tokens:,} tokens reused, {reuse.read_tokens:,} read{share} in {requests}{unknown}"
+    saved = f"; about {format_seconds(reuse.saved_seconds)} saved" if reuse.saved_seconds else ""
+    requests = counted(reuse.requests, "request")
+    return f"{reuse.reused_tokens:,} tokens reused, {reuse.read_tokens:,} read{share} in {requests}{unknown}{saved}"

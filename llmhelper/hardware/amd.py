@@ -27,6 +27,10 @@ def survey(root: Path) -> Survey:
     return found
 
 
+def name_of(card: sysfs.PciCard) -> str:
+    return sysfs.read(card.folder / "product_name") or f"AMD GPU at {card.address}"
+
+
 def _targets_by_card(root: Path) -> dict[Path, str]:
     targets = {}
     for node in root.glob("sys/class/kfd/kfd/topology/nodes/*"):
@@ -45,6 +49,5 @@ def _device(card: sysfs.PciCard, target: str) -> Device:
     # has given most of the memory is, for a plan, a card: the host no longer sees that part.
     integrated = bool(_APUS.fullmatch(target)) and memory("total", "gtt") >= memory("total", "vram")
     pools = ("vram", "gtt") if integrated else ("vram",)
-    name = sysfs.read(card.folder / "product_name") or f"AMD GPU at {card.address}"
     total = memory("total", *pools) or None
-    return Device("amd", name, target, total, total and total - memory("used", *pools), integrated)
+    return Device("amd", name_of(card), target, total, total and total - memory("used", *pools), integrated)

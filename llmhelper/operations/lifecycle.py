@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from llmhelper.errors import LlmhelperError
 from llmhelper.files import locked
@@ -13,6 +14,7 @@ from llmhelper.operations.prepare import make_launch, prepare, read_inputs, supp
 from llmhelper.operations.status import full_status
 from llmhelper.plan.flags import Flag
 from llmhelper.profile.catalog import DEFAULT_PROFILE, find_profile, named_profiles
+from llmhelper.profile.schema import Profile
 from llmhelper.progress import Progress
 from llmhelper.server.address import check_can_listen
 from llmhelper.status import MemoryBudget, Status
@@ -155,9 +157,18 @@ def _planned(server: ManagedServer, request: Request, progress: Progress) -> Ite
     record = server.record()
     port_is_ours = record and record.port == port and (record.is_live or server.status().pid)
     check_can_listen(host, 0 if port_is_ours else port)
+    _check_metrics_port(inputs.profile, record.status.metrics_url if record and record.is_live else None)
     supplies = supply(server.home, inputs, progress)
     with locked(server.home.servers / ".plan.lock", progress):
         yield make_launch(server, request, prepare(server, supplies, progress), progress)
+
+
+def _check_metrics_port(profile: Profile, url_in_use: str | None) -> None:
+    if profile.metrics_port == profile.port:
+        raise profile.error("metrics_port", "the server itself listens on this port.", "Choose another, such as 9464.")
+    if profile.metrics_port:
+        is_ours = urlsplit(url_in_use or "").port == profile.metrics_port
+        check_can_listen(profile.metrics_host, 0 if is_ours else profile.metrics_port, key_prefix="metrics_")
 
 
 @contextmanager

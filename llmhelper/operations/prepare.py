@@ -136,6 +136,7 @@ def make_launch(server: ManagedServer, request: Request, prepared: Prepared, pro
         memory=plan.memory,
         try_command=_try_command(url, inputs),
         warnings=prepared.warnings,
+        metrics_url=url_of(profile.metrics_host, profile.metrics_port, "/metrics") if profile.metrics_port else None,
     )
     return Launch(
         record=Record(request, profile.host, profile.port, status, inputs=inputs.digests),

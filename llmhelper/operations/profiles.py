@@ -11,7 +11,7 @@ from llmhelper.home import Home, checked_name
 from llmhelper.models.locate import locate_model
 from llmhelper.operations.prepare import read_inputs
 from llmhelper.profile import values
-from llmhelper.profile.catalog import find_profile, named_profiles
+from llmhelper.profile.catalog import find_profile, named_profiles, shipped_folder
 from llmhelper.profile.loader import load_profile
 from llmhelper.profile.schema import FORMAT_VERSION, Settings
 from llmhelper.progress import silent
@@ -64,14 +64,23 @@ class Checked:
 
 
 def list_profiles(home: Home) -> list[Listed]:
-    listed = []
-    for name, path in sorted(named_profiles(home).items()):
-        try:
-            model, problem = str(load_profile(path).model), None
-        except BadInputError as error:
-            model, problem = None, error.message
-        listed.append(Listed(name, str(path), path.parent != home.profiles, model, problem))
-    return listed
+    return [_listed(path) for _, path in sorted(named_profiles(home).items())]
+
+
+def profiles_near(home: Home, running: str | None) -> list[Listed]:
+    """Those in the running profile's folder, then the user's, then the shipped ones."""
+    named = sorted(list_profiles(home), key=lambda each: each.shipped)
+    beside = sorted(Path(running).parent.glob("*.y*ml")) if running else []
+    others = (_listed(path) for path in beside if path.is_file() and str(path) not in {each.path for each in named})
+    return [each for each in others if not each.error] + named
+
+
+def _listed(path: Path) -> Listed:
+    try:
+        model, problem = str(load_profile(path).model), None
+    except BadInputError as error:
+        model, problem = None, error.message
+    return Listed(path.stem, str(path), path.parent == shipped_folder(), model, problem)
 
 
 def show_profile(home: Home, reference: str) -> Shown:

@@ -12,7 +12,8 @@ from llmhelper.profile.schema import Profile
 # person's own checkpoint would fall to the shared one.
 CHECKPOINT_MIN_STEP = 4
 # At the default of 0.1, a newcomer overwrites the most similar slot and the host cache is never asked.
-SLOT_SIMILARITY = 0.95
+SLOT_SIMILARITY, SERVERS_OWN_SIMILARITY = 0.95, 0.1
+SIMILARITY_FLAGS = ("-sps", "--slot-prompt-similarity")
 STEP_FLAGS = ("--checkpoint-min-step", "--checkpoint-every-n-tokens")
 _GIVEN = "from the profile"
 # Those of a profile's `args` that change what llama.cpp allocates, and how many values each takes.
@@ -80,7 +81,7 @@ def cache_flags(
     if split_kv and build.has("--no-kv-unified"):
         yield Flag(("--no-kv-unified",), "idle slots keep their prefix, and chats cannot starve each other")
     # Elsewhere, a newcomer sent past the similar slots would find nothing in the host cache.
-    if (copies_idle_slots or layout.slots == 1) and not has_flag(profile.args, "-sps", "--slot-prompt-similarity"):
+    if (copies_idle_slots or layout.slots == 1) and not has_flag(profile.args, *SIMILARITY_FLAGS):
         yield Flag(("--slot-prompt-similarity", str(SLOT_SIMILARITY)), "a newcomer overwrites nobody's prefix")
     step_flag = build.spelling(*STEP_FLAGS)
     if step_flag and profile.checkpoint_min_step:

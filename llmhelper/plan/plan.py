@@ -14,7 +14,7 @@ from llmhelper.plan.footprint import Footprint, footprint_of, padded
 from llmhelper.plan.memory import Layout, lay_out
 from llmhelper.plan.room import GpuRoom, Room
 from llmhelper.plan.verdict import layout_warnings, refusal
-from llmhelper.profile.arguments import has_flag
+from llmhelper.profile.arguments import has_flag, value_of
 from llmhelper.profile.schema import Profile
 from llmhelper.status import MemoryBudget
 
@@ -46,7 +46,16 @@ class Plan:
     @property
     def cache_is_complete(self) -> bool:
         """Whatever leaves a slot goes to the host cache, and a chat that no slot is close to looks there."""
-        return self.copies_idle_slots or (self.slots == 1 and self.memory.cache_ram_mib > 0)
+        asks_cache = self.copies_idle_slots and self.slot_similarity >= flags.SLOT_SIMILARITY
+        return asks_cache or (self.slots == 1 and self.memory.cache_ram_mib > 0)
+
+    @property
+    def slot_similarity(self) -> float:
+        """A slot draws a prompt if it holds more than this share of it."""
+        try:
+            return float(value_of(self.command, *flags.SIMILARITY_FLAGS) or flags.SERVERS_OWN_SIMILARITY)
+        except ValueError:  # the server will refuse it
+            return flags.SERVERS_OWN_SIMILARITY
 
     def with_half_the_cache(self) -> "Plan":
         memory, half = self.memory, max(1, self.memory.cache_ram_mib // 2)

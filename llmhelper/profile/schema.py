@@ -37,6 +37,8 @@ class Settings(BaseModel):
     binary: Annotated[Path | None, _relative(values.program)] = None
     host: Annotated[str, BeforeValidator(values.host)] = "127.0.0.1"
     port: Annotated[int, BeforeValidator(values.count(1, 65535))] = 8080
+    metrics_host: Annotated[str, BeforeValidator(values.host)] = "127.0.0.1"
+    metrics_port: Annotated[int | None, BeforeValidator(values.count(1, 65535))] = None
     context: Annotated[int | None, BeforeValidator(values.auto_or_count(256, 2**24))] = None
     slots: Annotated[int | None, BeforeValidator(values.auto_or_count(1, 256))] = None
     memory: Annotated[MemoryShare | None, BeforeValidator(values.memory)] = None

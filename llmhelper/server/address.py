@@ -24,7 +24,7 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def check_can_listen(host: str, port: int) -> None:
+def check_can_listen(host: str, port: int, key_prefix: str = "") -> None:
     """Refuse an address that is taken, or is not this machine's. Port 0 checks the host alone."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -36,11 +36,13 @@ def check_can_listen(host: str, port: int) -> None:
                     trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 trial.bind(each)
     except OSError as error:
+        option = "" if key_prefix else "`--port` or "
         if error.errno == errno.EADDRINUSE:
             raise LlmhelperError(
                 f"Port {port} on {host} is in use by another program.",
-                "Choose another with `--port` or the profile's `port`, or stop that program.",
+                f"Choose another with {option}the profile's `{key_prefix}port`, or stop that program.",
             ) from None
         raise LlmhelperError(
-            f"Cannot listen on {host}, port {port}: {error.strerror}.", "Check the profile's `host` and `port`."
+            f"Cannot listen on {host}, port {port}: {error.strerror}.",
+            f"Check the profile's `{key_prefix}host` and `{key_prefix}port`.",
         ) from None

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import httpx
 
 from llmhelper.errors import LlmhelperError
+from llmhelper.server.own import OwnRequest, OwnUse
 from llmhelper.server.usage import Usage
 
 Json = dict[str, Any]
@@ -43,9 +45,8 @@ class SlotState:
 
 
 class ServerApi:
-    def __init__(self, url: str, key: str | None, on_usage: Callable[[Usage], None] = lambda usage: None) -> None:
-        """`on_usage` hears of each request that makes the server read a prompt."""
-        self._on_usage = on_usage
+    def __init__(self, url: str, key: str | None, own: OwnUse | None = None) -> None:
+        self._own = own or OwnUse()
         self._http = httpx.Client(
             base_url=url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -78,7 +79,9 @@ class ServerApi:
 
     def ask(self, route: str, body: Json) -> Usage:
         """Send a request as a client would."""
-        return self._account(self.post(route, body | _OWN_TAG))
+        with self._own.sending(OwnRequest()) as own:
+            own.usage = _usage_in(self.post(route, body | _OWN_TAG))
+            return own.usage
 
     def prefill(
         self,
@@ -100,12 +103,14 @@ class ServerApi:
             "stream": True,
             "return_progress": True,
         } | _OWN_TAG
-        with self._request("POST", "/completion", body) as response:
+        own = OwnRequest(len(tokens), slot)
+        with self._own.sending(own), self._request("POST", "/completion", body) as response:
             for event in _events(response):
                 if "error" in event:
                     raise _refusal(500, event)
                 if event.get("stop"):
-                    return int(event["id_slot"]), self._account(event)
+                    own.usage = _usage_in(event)
+                    return int(event["id_slot"]), own.usage
                 if on_progress and (progress := event.get("prompt_progress")):
                     on_progress(progress["processed"] / progress["total"])
         raise LlmhelperError("llama-server broke off its answer.", "See `llmhelper logs`.")
@@ -126,6 +131,11 @@ class ServerApi:
     def is_busy(self) -> bool:
         return any(state.busy for state in self.slots())
 
+    def queue_length(self, timeout_s: float) -> int | None:
+        with self._request("GET", "/metrics", timeout_s=timeout_s) as response:
+            found = re.search(rb"^llamacpp:requests_deferred (\d+)", response.read(), re.MULTILINE)
+        return int(found[1]) if found else None
+
     def save_slot(self, slot: int, filename: str) -> tuple[int, int]:
         """Returns the number of tokens, and of bytes, that the server says it wrote."""
         reply = self.post(f"/slots/{slot}?action=save", {"filename": filename})
@@ -133,18 +143,14 @@ class ServerApi:
 
     def restore_slot(self, slot: int, filename: str) -> int:
         """Returns the number of tokens restored."""
-        return int(self.post(f"/slots/{slot}?action=restore", {"filename": filename})["n_restored"])
+        self._own.slot_filled(slot, 0)  # as a refusal leaves it
+        restored = int(self.post(f"/slots/{slot}?action=restore", {"filename": filename})["n_restored"])
+        self._own.slot_filled(slot, restored)
+        return restored
 
     def erase_slot(self, slot: int) -> None:
         self.post(f"/slots/{slot}?action=erase", {})
-
-    def _account(self, reply: Json) -> Usage:
-        try:
-            usage = Usage.from_reply(reply)
-        except KeyError:
-            raise RefusedError(200, "its reply does not say how many tokens it reused") from None
-        self._on_usage(usage)
-        return usage
+        self._own.slot_filled(slot, 0)
 
     @contextlib.contextmanager
     def _request(
@@ -160,6 +166,13 @@ class ServerApi:
                 yield response
         except httpx.TransportError as error:
             raise LlmhelperError(f"llama-server stopped answering: {error}", "See `llmhelper logs`.") from None
+
+
+def _usage_in(reply: Json) -> Usage:
+    try:
+        return Usage.from_reply(reply)
+    except KeyError:
+        raise RefusedError(200, "its reply does not say how many tokens it reused") from None
 
 
 def _listed(value: Any) -> list[Json]:

@@ -8,11 +8,25 @@ from dataclasses import dataclass
 from llmhelper.server.usage import Usage
 
 _SLOT = re.compile(r"\bslot +\S+: id +(\d+) \| task (-?\d+) \|")
+_SELECTION = re.compile(r"\| selected slot by (id|LRU|LCP)")
 _LAUNCH = re.compile(r"\| processing task(?:, is_child = (\d))?")
-_TIMING = re.compile(r"(?:^|\|) *(prompt )?eval time = +\S+ ms / +(\d+) tokens")
+_TIMING = re.compile(r"(?:^|\|) *(prompt )?eval time = +([\d.]+) ms / +(\d+) tokens")
 _STOP = re.compile(r"\| stop processing: n_tokens = (\d+), truncated = (\d)")
 _EVICTION = re.compile("removing oldest entry|exceeds cache size limit")
 _SLEEP = re.compile("server is (entering|exiting) sleeping state")
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A request that has left its slot."""
+
+    slot: int
+    usage: Usage | None
+    """None if the log does not tell, as after an abort."""
+    read_s: float = 0
+    """From the start of reading to the first token."""
+    generated: int = 0
+    ran_alone: bool = False
 
 
 @dataclass
@@ -21,18 +35,20 @@ class _Request:
     is_child: bool
     keeps_start: bool
     """What it reuses is what its slot held, with its checkpoints, and not an entry from the host cache."""
+    ran_alone: bool
     read: int | None = None
+    read_s: float = 0
     generated: int | None = None
 
 
 class ServerLog:
-    """Calls `on_request` as each request ends; with None if the log does not tell, as after an abort."""
+    """Calls `on_request` as each request ends."""
 
-    def __init__(self, on_request: Callable[[Usage | None], None]) -> None:
+    def __init__(self, on_request: Callable[[Finished], None]) -> None:
         self._on_request = on_request
         self._running: dict[int, _Request] = {}
         self._slot = -1
-        self._taken_as_oldest: set[int] = set()
+        self._selected_by: dict[int, set[str]] = {}
         # For each slot: (task, tokens that it kept), with only those entries that no later one undercuts.
         self._kept: dict[int, list[tuple[int, int]]] = {}
         self.lines = 0
@@ -45,6 +61,11 @@ class ServerLog:
     @property
     def is_busy(self) -> bool:
         return bool(self._running)
+
+    @property
+    def running_tasks(self) -> dict[int, int]:
+        """By slot."""
+        return {slot: request.task for slot, request in list(self._running.items())}
 
     @property
     def last_activity(self) -> float:
@@ -60,22 +81,29 @@ class ServerLog:
         if slot := _SLOT.search(line):
             self._slot = int(slot[1])
             self.last_active[self._slot] = time.monotonic()
-            if "selected slot by LRU" in line:
-                self._taken_as_oldest.add(self._slot)
+            if selection := _SELECTION.search(line):
+                self._selected_by.setdefault(self._slot, set()).add(selection[1])
             elif launch := _LAUNCH.search(line):
-                keeps_start = self._slot not in self._taken_as_oldest
-                self._running[self._slot] = _Request(int(slot[2]), launch[1] == "1", keeps_start)
-                self._taken_as_oldest.discard(self._slot)
+                self._launch(task=int(slot[2]), is_child=launch[1] == "1")
         elif sleep := _SLEEP.search(line):
             self.asleep = sleep[1] == "entering"
             self.sleeps += self.asleep
+            self.tokens_held.clear()
         self.has_evicted |= bool(_EVICTION.search(line))
         if request := self._running.get(self._slot):
             self._follow(request, line)
 
+    def _launch(self, task: int, is_child: bool) -> None:
+        selected_by = self._selected_by.pop(self._slot, set())
+        for other in self._running.values():
+            other.ran_alone = False
+        self._running[self._slot] = _Request(task, is_child, "LRU" not in selected_by, ran_alone=not self._running)
+
     def _follow(self, request: _Request, line: str) -> None:
-        if timing := _TIMING.search(line):
-            setattr(request, "read" if timing[1] else "generated", int(timing[2]))
+        if (timing := _TIMING.search(line)) and timing[1]:
+            request.read, request.read_s = int(timing[3]), float(timing[2]) / 1000
+        elif timing:
+            request.generated = int(timing[3])
         elif "erasing old context checkpoint" in line:  # the oldest are those on the cuts
             request.keeps_start = False
         elif stop := _STOP.search(line):
@@ -85,13 +113,13 @@ class ServerLog:
             earlier = [each for each in self._kept.get(self._slot, []) if each[1] < kept]
             self._kept[self._slot] = [*earlier, (request.task, kept)]
             if not request.is_child:  # one of `n` answers to a prompt that was read once
-                self._on_request(usage)
+                self._on_request(Finished(self._slot, usage, request.read_s, request.generated or 0, request.ran_alone))
             del self._running[self._slot]
 
 
 def _usage(request: _Request, held: int, truncated: bool) -> Usage | None:
-    if request.read is None or request.generated is None or truncated:
+    if request.read is None or request.generated is None:
         return None
     # The last token generated is never put in the slot.
     reused = held - (request.generated - 1) - request.read
-    return Usage(reused, request.read) if reused >= 0 else None
+    return Usage(reused, request.read) if reused >= 0 and not truncated else None

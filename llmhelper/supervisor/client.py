@@ -28,6 +28,9 @@ def ended(status: Status, failure: LlmhelperError | None = None) -> Status:
         supervisor_pid=None,
         prefixes=[],
         try_command=None,
+        load=None,
+        alerts=[],
+        metrics_url=None,
         warnings=[],
         activity=None,
         activity_fraction=None,
@@ -77,6 +80,12 @@ class ManagedServer:
             with contextlib.suppress(OSError):
                 return control.call(record.control, request, progress)
         raise LlmhelperError("The supervisor broke off.", "See `llmhelper status` and `llmhelper logs`.")
+
+    def ask_for(self, key: str, request: control.Json, progress: Progress = silent) -> control.Json:
+        """A supervisor from before an upgrade answers a request that it does not know with its status."""
+        if (found := self.ask(request, progress).get(key)) is None:
+            raise LlmhelperError("The running supervisor is from an older llmhelper.", "Run `llmhelper restart`.")
+        return dict(found)
 
     def wait_until_ready(self, progress: Progress) -> Status:
         pause = 0.01

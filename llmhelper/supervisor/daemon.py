@@ -18,12 +18,16 @@ from llmhelper.supervisor.board import Board
 from llmhelper.supervisor.client import ended
 from llmhelper.supervisor.journal import Journal
 from llmhelper.supervisor.launch import Launch, code_fingerprint, unpacked
+from llmhelper.supervisor.monitor import Monitor
 from llmhelper.supervisor.patience import STOP_DRAIN_S
 from llmhelper.supervisor.run import Run
+from llmhelper.telemetry.overview import overview_of
+from llmhelper.text import headline_of
 
 # This many deaths within this time are a crash loop.
 _MOST_DEATHS, _LOOP_WINDOW_S = 5, 600
 _FIRST_PAUSE_S = 0.5
+_RECENT_IN_STATUS = 20
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Supervisor:
     def __init__(self, launch: Launch, progress: Progress = silent) -> None:
         self._watcher = progress
         self._board, self._journal = Board(launch.record, launch.folder), Journal(launch.folder)
+        self._monitor = Monitor(launch.folder, self._journal)
         # A SimpleQueue is safe to use in a signal handler.
         self._events: queue.SimpleQueue[_Stop | _Replace | _Report] = queue.SimpleQueue()
         self._launch, self._run = launch, self._new_run(launch)
@@ -63,6 +68,7 @@ class Supervisor:
             if hasattr(signal, name) and (name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN):
                 signal.signal(getattr(signal, name), lambda *_: self._ask_to_stop(STOP_DRAIN_S))
         self._board.post(control=control.serve(self._handle), code=code_fingerprint())
+        self._monitor.watch(lambda: self._run.load())
         failure = None
         try:
             self._begin(self._launch)
@@ -79,7 +85,8 @@ class Supervisor:
             failure = error
         finally:
             self._run.end()
-        self._journal.note(failure.message.splitlines()[0].removesuffix(" Its log ends:") if failure else "stopped")
+            self._monitor.history.save()
+        self._journal.note(headline_of(failure.message) if failure else "stopped")
         self._board.post(status=ended(self._status(), failure), control=None)
         return self._board.record.status
 
@@ -94,7 +101,9 @@ class Supervisor:
                     self._begin(self._launch, restarts=status.restarts, last_failure=status.last_failure)
 
     def _new_run(self, launch: Launch) -> Run:
-        return Run(launch, self._board, self._journal, lambda run, death: self._events.put(_Report(run, death)))
+        return Run(
+            launch, self._board, self._journal, self._monitor, lambda run, death: self._events.put(_Report(run, death))
+        )
 
     def _announce(self, launch: Launch, **facts: Any) -> None:
         """From here on, the record is that launch's, and the old run has no say in it."""
@@ -106,12 +115,14 @@ class Supervisor:
             )
 
     def _begin(self, launch: Launch, **facts: Any) -> None:
+        warning = self._monitor.export(launch.profile, self._status)
+        this_time = launch.warned(warning) if warning else launch
         with self._board.lock:
             if self._replacements:  # a newer request is in the queue
                 self._retry_at = None
                 return
-            self._announce(launch, **facts)
-            self._launch, self._run, self._retry_at = launch, self._new_run(launch), None
+            self._announce(this_time, **facts)
+            self._launch, self._run, self._retry_at = launch, self._new_run(this_time), None
         launch.adopt_time_zone()
         self._run.start(self._watcher)
 
@@ -161,6 +172,7 @@ class Supervisor:
         with self._board.lock:
             if not self._replacements:
                 self._retry_at = now + pause
+                self._monitor.events["restart"] += 1
                 self._board.update(restarts=status.restarts + 1, activity=f"Restarting after {pause:g} s")
 
     def _ask_to_stop(self, drain_s: float) -> None:
@@ -174,7 +186,10 @@ class Supervisor:
                 self._ask_to_stop(request["drain_s"])
             case "replace":
                 self._accept(unpacked(request["launch"]), request["drain_s"])
-            case "warm" | "save" | "restore" | "identity":
+            case "overview":
+                overview = overview_of(self._monitor.history, request["span_s"], request["columns"])
+                return {"overview": asdict(overview)}
+            case "warm" | "save" | "restore" | "identity" | "explain":
                 return self._tend(request, progress) or asdict(self._status())
         return asdict(self._status())
 
@@ -201,6 +216,8 @@ class Supervisor:
                     return tending.restore(request["name"], progress)
                 case "identity":
                     return tending.identity()
+                case "explain":
+                    return {"explanation": asdict(tending.explain(*request["chats"]))}
             return None
         finally:
             with self._board.lock:
@@ -209,5 +226,14 @@ class Supervisor:
 
     def _status(self) -> Status:
         with self._board.lock:
-            status = self._board.record.status
-            return replace(status, reuse=self._run.ledger.totals) if status.pid else status
+            status, run = self._board.record.status, self._run
+        status = replace(status, recent_requests=self._monitor.history.latest(_RECENT_IN_STATUS))
+        if not status.pid:
+            return status
+        return replace(
+            status,
+            reuse=run.ledger.totals,
+            load=run.load(),
+            alerts=self._monitor.alerts.firing,
+            read_tokens_per_second=run.ledger.read_speed(),
+        )

@@ -12,6 +12,7 @@ from llmhelper.units import MIB
 
 _FILE, _OLDER_FILE = "server.log", "server.log.1"
 _ROTATE_AT = 16 * MIB
+_LONG_LINE = 200
 
 
 class Journal:
@@ -48,6 +49,15 @@ def read_log(folder: Path, last: int, follow: bool) -> Iterator[str]:
             rotation, offset = latest, 0
         lines, offset = _lines_from(folder / _FILE, offset)
         yield from lines
+
+
+def log_tail(folder: Path, last: int) -> list[str]:
+    """Cheap enough to call every second."""
+    try:
+        offset = max(0, (folder / _FILE).stat().st_size - last * _LONG_LINE)
+    except FileNotFoundError:
+        return []
+    return _lines_from(folder / _FILE, offset)[0][bool(offset) :][-last:]
 
 
 def _inode(path: Path) -> int | None:

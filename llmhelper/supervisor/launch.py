@@ -37,6 +37,13 @@ class Launch:
     def working_folder(self) -> Path:
         return self.profile.path.resolve().parent
 
+    @property
+    def speed_key(self) -> str:
+        """The same for two launches that should read tokens equally fast."""
+        profile, status = self.profile, self.record.status
+        layers = [gpu.layers for gpu in self.cache.plan.memory.gpus]
+        return digest_of([status.model, status.command[0], layers, profile.kv_type, profile.threads, profile.args])[:16]
+
     def current_key(self) -> str | None:
         """A server that is restarted reads its key file again."""
         with contextlib.suppress(LlmhelperError):
@@ -50,6 +57,11 @@ class Launch:
             os.environ.pop("TZ", None)
             os.environ.update({name: value for name, value in self.environment.items() if name == "TZ"})
             time.tzset()
+
+    def warned(self, warning: str) -> "Launch":
+        status = self.record.status
+        status = replace(status, warnings=list(dict.fromkeys([*status.warnings, warning])))
+        return replace(self, record=replace(self.record, status=status))
 
     def with_less_cache(self) -> "Launch":
         """After an out-of-memory kill. A size that the operator gave is obeyed."""

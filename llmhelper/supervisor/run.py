@@ -16,15 +16,17 @@ from llmhelper.progress import Progress
 from llmhelper.server.address import check_can_listen
 from llmhelper.server.api import ServerApi
 from llmhelper.server.death import Death, death_of, oom_kills
-from llmhelper.server.log import ServerLog
-from llmhelper.server.process import ProcessId, mark_of, marked_by, spawn_server
+from llmhelper.server.process import ProcessId, family_of, mark_of, marked_by, spawn_server
 from llmhelper.supervisor.board import Board
 from llmhelper.supervisor.journal import Journal
 from llmhelper.supervisor.launch import Launch
+from llmhelper.supervisor.monitor import Monitor
 from llmhelper.supervisor.patience import SERVER_GRACE_S
 from llmhelper.supervisor.tending import Tending
 from llmhelper.supervisor.watchdog import Watchdog
+from llmhelper.telemetry.gauge import Gauge
 from llmhelper.telemetry.ledger import Ledger
+from llmhelper.traffic import Load
 
 _LAST_WORDS = 8
 # Under steady traffic the server is never idle. Once the requests that were running have ended, it gets this long.
@@ -35,14 +37,20 @@ class Run:
     """Call `start` from the main thread. Then `report` gets None when it is ready, or how it died."""
 
     def __init__(
-        self, launch: Launch, board: Board, journal: Journal, report: Callable[["Run", Death | None], None]
+        self,
+        launch: Launch,
+        board: Board,
+        journal: Journal,
+        monitor: Monitor,
+        report: Callable[["Run", Death | None], None],
     ) -> None:
         self.launch, self._board, self._journal, self._report = launch, board, journal, report
-        self.ledger = Ledger()
-        self._log = ServerLog(self.ledger.logged)
-        self._api = ServerApi(launch.url, launch.current_key(), self.ledger.own)
-        cache = ServedCache(self._api, launch.cache, self._log, lambda: self.ledger.totals.requests)
-        self.tending = Tending(launch, cache, journal, self._update)
+        self.ledger = Ledger(monitor.history, launch.speed_key)
+        self._log = self.ledger.log
+        self._api = ServerApi(launch.url, launch.current_key(), self.ledger)
+        self._gauge = Gauge(self._api, self._log, launch.cache.plan, monitor.meters)
+        cache = ServedCache(self._api, launch.cache, self._log, self.ledger.client_requests, self.ledger.read_speed)
+        self.tending = Tending(launch, cache, journal, self._update, monitor.events)
         self._last_words: deque[str] = deque(maxlen=_LAST_WORDS)
         self._process: ProcessId | None = None
         self._watchdog: Watchdog | None = None
@@ -73,6 +81,12 @@ class Run:
         self._in_background(lambda: self._await_exit(server, reader, kills_before))
         self._in_background(lambda: self._bring_up(watcher))
         self._in_background(self._watch)
+        self._in_background(self._poll)
+
+    def load(self) -> Load | None:
+        if self._is_loading or self._over.is_set() or not self._watchdog:
+            return None
+        return self._gauge.load(self._watchdog.family or family_of(self._process))
 
     def progress_to(self, watcher: Progress) -> Progress:
         def progress(activity: str, fraction: float | None = None) -> None:
@@ -163,6 +177,10 @@ class Run:
             if cause := self._watchdog.complaint(self._is_loading):
                 self._cause = cause
                 self._process.end(grace_s=0)
+
+    def _poll(self) -> None:
+        while not self._over.wait(1):
+            self._gauge.poll()
 
     def _bring_up(self, watcher: Progress) -> None:
         pause = 0.01

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from datetime import date
@@ -11,6 +12,8 @@ from typing import Any
 from llmhelper.cache import keeping
 from llmhelper.cache.bodies import Body
 from llmhelper.cache.conversations import Conversations
+from llmhelper.cache.conversion import Json
+from llmhelper.cache.explaining import Explainer, Explanation
 from llmhelper.cache.holdings import LIVE_FOR_S
 from llmhelper.cache.saves import Outcome
 from llmhelper.cache.served import NoSnapshotsError, ServedCache
@@ -23,8 +26,11 @@ from llmhelper.supervisor.patience import SERVER_GRACE_S
 
 
 class Tending:
-    def __init__(self, launch: Launch, cache: ServedCache, journal: Journal, update: Callable[..., None]) -> None:
+    def __init__(
+        self, launch: Launch, cache: ServedCache, journal: Journal, update: Callable[..., None], events: Counter[str]
+    ) -> None:
         """`update` changes the server's status."""
+        self._events = events
         self._launch, self._cache, self._journal, self._update = launch, cache, journal, update
         status = launch.record.status
         self._warmer, self._conversations = Warmer(cache), Conversations(cache, status.name, status.profile or "")
@@ -71,6 +77,10 @@ class Tending:
             return {"identity": self._conversations.snapshots().identity}
         except NoSnapshotsError as error:
             return {"identity": None, "reason": error.message}
+
+    def explain(self, first: Json, second: Json) -> Explanation:
+        with self._lock:
+            return Explainer(self._cache).explain(first, second, self._warming.warm_prefixes)
 
     def save_for_next_start(self, progress: Progress) -> None:
         """With no client since the start, the save that this start restored still stands."""
@@ -135,6 +145,8 @@ class Tending:
     def _conclude(self, warming: Warming) -> None:
         earlier, self._warming = self._warming.statuses, warming
         for prefix in (each for each in warming.statuses if each not in earlier):
+            if prefix.reason not in keeping.LAPSES:
+                self._events["warm" if prefix.warm else "not_warm"] += 1
             verdict = f"warm, {prefix.method}" if prefix.warm else "not warm"
             self._journal.note(f"{prefix.name!r} is {verdict}: {prefix.reused_tokens} of {prefix.prompt_tokens} reused")
         self._update(

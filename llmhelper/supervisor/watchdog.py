@@ -22,7 +22,7 @@ _WORKING_CPU = 0.05
 class Watchdog:
     def __init__(self, server: ProcessId, api: ServerApi, log: ServerLog, hang_s: float, may_sleep: bool) -> None:
         self._server, self._api, self._log, self._hang_s, self._may_sleep = server, api, log, hang_s, may_sleep
-        self._family: list[psutil.Process] = []
+        self.family: list[psutil.Process] = []
         self._progressed_at = self._worked_at = self._ran_at = self._looked_at = time.monotonic()
         self._signs: object = None
         self._cpu_s = 0.0
@@ -31,14 +31,14 @@ class Watchdog:
     @property
     def is_stopped(self) -> bool:
         with contextlib.suppress(psutil.Error):
-            return any(each.status() == psutil.STATUS_STOPPED for each in self._family)
+            return any(each.status() == psutil.STATUS_STOPPED for each in self.family)
         return False
 
     def complaint(self, is_loading: bool) -> str | None:
         """Call it every second or so."""
         now = time.monotonic()
-        if is_loading or not self._family:
-            self._family = family_of(self._server)
+        if is_loading or not self.family:
+            self.family = family_of(self._server)
         if not self.is_stopped:
             self._ran_at = now
         elif now - self._ran_at > min(self._hang_s, _LONGEST_STOP_S):
@@ -56,12 +56,12 @@ class Watchdog:
 
     def _look(self, now: float, is_loading: bool) -> None:
         since, self._looked_at = self._looked_at, now
-        cpu_s = sum(sum(each.cpu_times()[:2]) for each in self._family)
+        cpu_s = sum(sum(each.cpu_times()[:2]) for each in self.family)
         if cpu_s - self._cpu_s > _WORKING_CPU * (now - since):
             self._worked_at = now
         self._cpu_s = cpu_s
         if is_loading:
-            signs: object = self._log.lines, [_loaded(each) for each in self._family]
+            signs: object = self._log.lines, [_loaded(each) for each in self.family]
         elif self._log.last_activity > since or not (self._log.is_busy or self._has_waiting_client()):
             signs = now
         else:
@@ -73,7 +73,7 @@ class Watchdog:
         """A stuck server logs no start of a request. Asking would keep one that may sleep awake."""
         if self._may_sleep:
             return False
-        connections = (each for process in self._family for each in process.net_connections("tcp"))
+        connections = (each for process in self.family for each in process.net_connections("tcp"))
         earlier, self._clients = self._clients, {each.raddr for each in connections if each.raddr}
         return bool(earlier & self._clients)
 

@@ -1,6 +1,8 @@
 """A client of llama-server that shares no HTTP code with llmhelper, so that it can check llmhelper's claims."""
 
 import contextlib
+import http.client
+import json
 import os
 import re
 import socket
@@ -32,6 +34,26 @@ class Client:
     def post(self, path, body):
         return self.http.post(path, json=body).raise_for_status().json()
 
+    def stream(self, path, body):
+        """The events of a streamed answer."""
+        lines = self.http.post(path, json=body | {"stream": True}).raise_for_status().text.split("\n")
+        return [json.loads(line[len("data: ") :]) for line in lines if line.startswith("data: {")]
+
+    @contextlib.contextmanager
+    def sent(self, body):
+        """A chat whose answer has no end. Leaving the block hangs up."""
+        url, endless = self.http.base_url, body | {"stream": True, "max_tokens": -1, "ignore_eos": True}
+        with contextlib.closing(http.client.HTTPConnection(url.host, url.port, timeout=120)) as connection:
+            connection.request("POST", ROUTES["chat"], json.dumps(endless), {"Content-Type": "application/json"})
+            yield connection
+
+    @contextlib.contextmanager
+    def answering(self, body):
+        """The same, once its answer has begun."""
+        with self.sent(body) as connection, connection.getresponse() as response:
+            assert response.readline().startswith(b"data: ")
+            yield
+
     def tokens(self, body):
         text = self.post("/apply-template", body)["prompt"]
         return self.post("/tokenize", {"content": text, "add_special": True, "parse_special": True})["tokens"]
@@ -40,7 +62,10 @@ class Client:
         return len(os.path.commonprefix([self.tokens(one), self.tokens(other)]))  # noqa: RUF071
 
     def ask(self, body, dialect="chat"):
-        usage = self.post(ROUTES[dialect], in_dialect(dialect, body))["usage"]
+        return self.ask_as_is(in_dialect(dialect, body), dialect)
+
+    def ask_as_is(self, body, dialect):
+        usage = self.post(ROUTES[dialect], body)["usage"]
         if dialect == "chat":
             return Cost(usage["prompt_tokens_details"]["cached_tokens"], usage["prompt_tokens"])
         if dialect == "messages":

@@ -4,6 +4,7 @@ At scale 1 that is about 9,950 tokens: 22 tools, a shared system text, a part th
 person, and a short question. At the default scale it is about 2,200.
 """
 
+import json
 import random
 import re
 
@@ -68,3 +69,31 @@ def in_dialect(dialect, body):
             "max_output_tokens": body["max_tokens"],
         }
     return body
+
+
+def with_turn(body, answer, question):
+    turn = [{"role": "assistant", "content": answer}, {"role": "user", "content": question}]
+    return body | {"messages": body["messages"] + turn}
+
+
+def agent_turns(dialect, body=None, result="def main(): pass"):
+    """A chat that has gone on through a thought, a tool call and its result, as that dialect writes them."""
+    body, arguments = in_dialect(dialect, body or small_chat()), '{"path": "caf\u00e9.py"}'
+    if dialect == "messages":
+        call = {"type": "tool_use", "id": "c1", "name": "agent_0", "input": json.loads(arguments)}
+        said = [{"type": "thinking", "thinking": "Look first."}, {"type": "text", "text": "Reading."}, call]
+        returned = {"type": "tool_result", "tool_use_id": "c1", "content": [{"type": "text", "text": result}]}
+        more = [{"role": "assistant", "content": said}, {"role": "user", "content": [returned]}]
+    elif dialect == "responses":
+        more = [
+            {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Look first."}]},
+            {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Reading."}]},
+            {"type": "function_call", "call_id": "c1", "name": "agent_0", "arguments": arguments},
+            {"type": "function_call_output", "call_id": "c1", "output": result},
+        ]
+    else:
+        call = {"id": "c1", "type": "function", "function": {"name": "agent_0", "arguments": arguments}}
+        said = {"role": "assistant", "content": "Reading.", "reasoning_content": "Look first.", "tool_calls": [call]}
+        more = [said, {"role": "tool", "tool_call_id": "c1", "content": result}]
+    key = "input" if dialect == "responses" else "messages"
+    return body | {key: body[key] + more}

@@ -1,0 +1,224 @@
+"""The panel. All that can wait runs on threads of its own, so the keys always answer."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from rich.console import Group
+from textual.app import App, ComposeResult
+from textual.binding import BindingType
+from textual.containers import Horizontal, Vertical
+from textual.geometry import Size
+from textual.message import Message
+from textual.theme import Theme
+from textual.widget import Widget
+from textual.widgets import Footer
+
+from llmhelper.errors import LlmhelperError
+from llmhelper.operations.profiles import Listed, profiles_near
+from llmhelper.operations.watch import Reading, take_reading
+from llmhelper.panel import boxes, drawing, errands
+from llmhelper.panel.dialogs import Confirmation, ProfileChoice
+from llmhelper.status import Status
+from llmhelper.supervisor.client import ManagedServer
+from llmhelper.text import counted, headline_of, printable
+from llmhelper.units import format_size
+
+_SPANS_S = (300, 1800, 3 * 3600, 24 * 3600)
+_REFRESH_S = 1
+# Someone whose last request is this recent is likely to send another.
+_STILL_AT_WORK_S = 300
+_THEME = Theme(
+    "llmhelper",
+    primary=drawing.ACCENT,
+    accent=drawing.ACCENT,
+    success=drawing.GOOD,
+    warning=drawing.COSTLY,
+    error=drawing.BAD,
+    foreground="#d6dbe5",
+    background=drawing.BACKGROUND,
+    surface="#1a202b",
+    panel="#465069",
+    variables={"footer-background": drawing.BACKGROUND},
+)
+
+
+class Box(Widget):
+    def __init__(self, name: str, draw: boxes.Drawing, *, is_framed: bool = True) -> None:
+        super().__init__(id=name, classes="framed" if is_framed else "")
+        self._draw, self.reading = draw, Reading(Status(""))
+        self.border_title = name
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        return len(self._draw(self.reading, width, viewport.height))
+
+    def render(self) -> Group:
+        return Group(*self._draw(self.reading, *self.size)[: self.size.height])
+
+
+class Call(Message):
+    """From a thread. Unlike `call_from_thread`, it is harmless once the panel has closed."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        super().__init__()
+        self.work = work
+
+
+class Panel(App[None]):
+    CSS_PATH = "panel.tcss"
+    TITLE = "llmhelper panel"
+    ENABLE_COMMAND_PALETTE = False
+    BINDINGS: ClassVar[list[BindingType]] = [
+        ("p", "choose_profile", "profile"),
+        ("w", "warm", "warm"),
+        ("s", "save", "save slots"),
+        ("r", "restart", "restart"),
+        ("x", "stop", "stop"),
+        ("t", "next_span", "time"),
+        ("l", "toggle_log", "log"),
+        ("q", "quit", "quit"),
+    ]
+
+    def __init__(
+        self, server: ManagedServer, read: Callable[[ManagedServer, int, int], Reading] = take_reading
+    ) -> None:
+        super().__init__()
+        self._server, self._read = server, read
+        self.reading = Reading(Status(server.name))
+        self._span, self._chart_columns = 0, 60
+        self._errand: tuple[str, float | None] | None = None
+        self._wake, self._is_closed = threading.Event(), False
+        self.register_theme(_THEME)
+        self.theme = _THEME.name
+
+    def compose(self) -> ComposeResult:
+        yield Box("headline", boxes.headline, is_framed=False)
+        yield Box("notices", boxes.notices, is_framed=False)
+        with Horizontal(id="columns"):
+            with Vertical(id="left"):
+                yield Box("reuse", boxes.reuse)
+                yield Box("requests", boxes.requests)
+            with Vertical(id="right"):
+                yield Box("prefixes", boxes.prefixes)
+                yield Box("slots", boxes.slots)
+                yield Box("memory", boxes.memory)
+        yield Box("log", boxes.log)
+        yield Footer()
+
+    def on_ready(self) -> None:
+        self._show(self.reading)
+        threading.Thread(target=self._keep_reading, daemon=True).start()
+
+    def on_unmount(self) -> None:
+        self._is_closed = True
+        self._wake.set()
+
+    def on_call(self, call: Call) -> None:
+        call.work()
+
+    def action_next_span(self) -> None:
+        self._span = (self._span + 1) % len(_SPANS_S)
+        self._wake.set()
+
+    def action_toggle_log(self) -> None:
+        self.toggle_class("reading-log")
+
+    def action_warm(self) -> None:
+        self._begin("Warming", errands.warm)
+
+    def action_save(self) -> None:
+        self._begin_with_consent("Save the slots?", "Saving the slots", errands.save, only_pauses=True)
+
+    def action_restart(self) -> None:
+        self._begin_with_consent("Restart the server?", "Restarting", errands.restart)
+
+    def action_stop(self) -> None:
+        if self.reading.status.running:
+            self._ask("Stop the server?", self._who_is_there() or "Clients will be refused.", "Stopping", errands.stop)
+
+    def action_choose_profile(self) -> None:
+        def switch(chosen: Listed | None) -> None:
+            if chosen:
+                self._begin_with_consent(f"Switch to {chosen.name}?", "Switching", errands.switching_to(chosen.path))
+
+        def list_profiles() -> None:
+            found = profiles_near(self._server.home, self.reading.status.profile_path)
+            self._soon(self.push_screen, ProfileChoice(found), switch)
+
+        threading.Thread(target=list_profiles, daemon=True).start()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """While a question is open, only its own keys count."""
+        return len(self.screen_stack) == 1 or action == "quit"
+
+    def _who_is_there(self, only_running: bool = False) -> str | None:
+        status, overview = self.reading.status, self.reading.overview
+        if status.load and status.load.running:
+            return f"It is answering {counted(status.load.running, 'request')} now."
+        is_recent = overview.requests and overview.now - overview.requests[0].ended_at < _STILL_AT_WORK_S
+        if status.running and is_recent and not only_running:
+            return "A client has used it in the last five minutes."
+        return None
+
+    def _begin_with_consent(self, question: str, doing: str, errand: errands.Errand, only_pauses: bool = False) -> None:
+        if who := self._who_is_there(only_running=only_pauses):
+            self._ask(question, who, doing, errand)
+        else:
+            self._begin(doing, errand)
+
+    def _ask(self, question: str, consequence: str, doing: str, errand: errands.Errand) -> None:
+        self.push_screen(Confirmation(question, consequence), lambda yes: self._begin(doing, errand) if yes else None)
+
+    def _begin(self, doing: str, errand: errands.Errand) -> None:
+        # A stop is the way out of a start that takes too long.
+        if self._errand and errand is not errands.stop:
+            self.notify(f"Still busy: {printable(self._errand[0])}.", severity="warning", markup=False)
+            return
+        self._errand = doing, None
+        self._show(self.reading)
+        threading.Thread(target=self._run_errand, args=(errand,), daemon=True).start()
+
+    def _run_errand(self, errand: errands.Errand) -> None:
+        def progress(activity: str, fraction: float | None = None) -> None:
+            self._errand = activity, fraction
+
+        try:
+            self._soon(self.notify, printable(errand(self._server, progress)), markup=False)
+        except (LlmhelperError, OSError) as error:
+            self._soon(self.notify, printable(_told(error)), severity="error", timeout=15, markup=False)
+        finally:
+            self._errand = None
+            self._wake.set()
+
+    def _keep_reading(self) -> None:
+        while not self._is_closed:
+            self._wake.clear()
+            try:
+                reading = self._read(self._server, _SPANS_S[self._span], self._chart_columns)
+            except (LlmhelperError, OSError) as error:
+                reading = Reading(Status(self._server.name, "failed", error=_told(error)))
+            self._soon(self._show, reading)
+            self._wake.wait(_REFRESH_S)
+
+    def _soon(self, function: Callable[..., object], *arguments: Any, **options: Any) -> None:
+        if not self._is_closed:
+            self.post_message(Call(lambda: function(*arguments, **options)))
+
+    def _show(self, reading: Reading) -> None:
+        self.reading, status = reading, reading.status
+        if errand := self._errand:
+            reading = replace(reading, status=replace(status, activity=errand[0], activity_fraction=errand[1]))
+        budget = f"of {format_size(status.memory.budget_mib << 20)}" if status.memory and status.running else ""
+        subtitles = {"slots": boxes.slots_note(status), "memory": budget}
+        for box in self.screen_stack[0].query(Box) if self.screen_stack else ():
+            box.reading, box.border_subtitle = reading, subtitles.get(box.id or "", "")
+            box.refresh(layout=True)
+            if box.id == "reuse" and box.size.width > boxes.AXIS_WIDTH:
+                self._chart_columns = box.size.width - boxes.AXIS_WIDTH
+
+
+def _told(error: LlmhelperError | OSError) -> str:
+    if isinstance(error, OSError):
+        return f"{error.filename or 'llmhelper'}: {error.strerror}."
+    return f"{headline_of(error.message)} {error.remedy}".strip()

@@ -1,0 +1,117 @@
+"""Prometheus metrics. They are made from what the supervisor already knows, so a scrape never reaches the server."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from llmhelper.status import Status
+from llmhelper.telemetry.alerts import RULES
+from llmhelper.telemetry.tally import FIRST_TOKEN_BOUNDS, Tally
+from llmhelper.text import printable
+from llmhelper.traffic import Load
+from llmhelper.units import MIB
+
+Values = Mapping[Any, float | None]
+"""By a tuple of label values."""
+
+
+@dataclass(frozen=True)
+class Figures:
+    status: Status
+    traffic: Tally
+    events: Counter[str]
+    """Both since the supervisor began, so that no counter falls at a restart of the server."""
+
+
+class Exporter(Collector):
+    """Raises OSError if it cannot listen."""
+
+    def __init__(self, host: str, port: int, figures: Callable[[], Figures]) -> None:
+        self.address, self._figures = (host, port), figures
+        registry = CollectorRegistry()
+        registry.register(self)
+        self._server, _ = start_http_server(port, host, registry)
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+    def collect(self) -> Iterator[Metric]:
+        figures = self._figures()
+        metrics = _Metrics(figures.status.name)
+        yield from metrics.of_traffic(figures.traffic, figures.events)
+        yield from metrics.of_status(figures.status)
+        if figures.status.load:
+            yield from metrics.of_load(figures.status.load)
+
+
+class _Metrics:
+    """A value that is unknown has no sample."""
+
+    def __init__(self, server: str) -> None:
+        self._server = server
+
+    def of_traffic(self, traffic: Tally, events: Counter[str]) -> Iterator[Metric]:
+        hits = traffic.requests - traffic.misses - traffic.unknown
+        outcomes = {("hit",): hits, ("miss",): traffic.misses, ("unknown",): traffic.unknown}
+        yield self._counter("requests", "Clients' requests.", outcomes, "outcome")
+        yield self._counter("reused_tokens", "Clients' prompt tokens that came from a cache.", traffic.reused)
+        yield self._counter("read_tokens", "Clients' prompt tokens that had to be read.", traffic.read)
+        yield self._counter("saved_seconds", "An estimate of the reading that reuse spared.", traffic.saved_s)
+        yield self._counter("restarts", "Restarts after a crash or a hang.", events["restart"])
+        warmups = {(result,): events[result] for result in ("warm", "not_warm")}
+        yield self._counter("warmups", "Prefixes that were warmed and then measured.", warmups, "result")
+        histogram = HistogramMetricFamily("llmhelper_first_token_seconds", "Time to first token.", labels=["server"])
+        bounds = [*map(floatToGoString, FIRST_TOKEN_BOUNDS), "+Inf"]
+        buckets = list(zip(bounds, accumulate(traffic.first_tokens), strict=True))
+        histogram.add_metric([self._server], buckets, traffic.first_token_s)
+        yield histogram
+
+    def of_status(self, status: Status) -> Iterator[Metric]:
+        about = (status.profile or "", status.model or "", status.model_kind or "", status.build or "")
+        yield self._gauge("info", "What runs.", {about: 1}, "profile", "model", "kind", "build")
+        yield self._gauge("ready", "1 while the server takes requests.", status.state == "ready")
+        yield self._gauge("warm", "1 while every prefix is warm, as measured.", status.warm)
+        warm = sum(prefix.warm for prefix in status.prefixes)
+        prefixes = {("warm",): warm, ("not_warm",): len(status.prefixes) - warm}
+        yield self._gauge("prefixes", "Prefixes, by their last measurement.", prefixes, "state")
+        yield self._gauge("slots", "Slots.", status.slots)
+        firing = {alert.name for alert in status.alerts}
+        alerts = {(rule.name,): rule.name in firing for rule in RULES}
+        yield self._gauge("alert", "1 while `llmhelper status` shows this alert.", alerts, "name")
+        if memory := status.memory:
+            yield self._gauge("memory_planned_bytes", "The plan's peak on the host.", memory.peak_host_mib * MIB)
+            yield self._gauge("cache_limit_bytes", "The memory given to the cache.", memory.cache_ram_mib * MIB)
+
+    def of_load(self, load: Load) -> Iterator[Metric]:
+        yield self._gauge("slots_busy", "Slots that are answering.", load.running)
+        yield self._gauge("queue_requests", "Requests that wait for a slot.", load.queue)
+        yield self._gauge("kv_use_ratio", "Tokens in the slots, over what they can hold.", load.kv_use)
+        yield self._gauge("memory_used_bytes", "Resident memory of the server and its cache.", load.memory_bytes)
+        yield self._gauge("asleep", "1 while the server sleeps.", load.asleep)
+        for name, text, field in (
+            ("gpu_utilization_ratio", "How busy a GPU is.", "utilization"),
+            ("gpu_memory_used_bytes", "A GPU's memory in use, by any program.", "used_bytes"),
+            ("gpu_memory_capacity_bytes", "A GPU's memory.", "total_bytes"),
+        ):
+            values = {(str(number), gpu.name): getattr(gpu, field) for number, gpu in enumerate(load.gpus)}
+            yield self._gauge(name, text, values, "gpu", "name")
+
+    def _counter(self, name: str, text: str, values: Values | float | None, *labels: str) -> Metric:
+        return self._filled(CounterMetricFamily(f"llmhelper_{name}", text, labels=["server", *labels]), values)
+
+    def _gauge(self, name: str, text: str, values: Values | float | None, *labels: str) -> Metric:
+        return self._filled(GaugeMetricFamily(f"llmhelper_{name}", text, labels=["server", *labels]), values)
+
+    def _filled(self, family: CounterMetricFamily | GaugeMetricFamily, values: Values | float | None) -> Metric:
+        for labels, value in (values if isinstance(values, Mapping) else {(): values}).items():
+            if value is not None:
+                family.add_metric([self._server, *map(printable, labels)], float(value))
+        return family

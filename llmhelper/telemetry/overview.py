@@ -1,0 +1,32 @@
+"""The part of a server's history that the panel draws."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from llmhelper.telemetry.history import History
+from llmhelper.traffic import Served
+
+_REQUESTS = 100
+
+
+@dataclass(frozen=True)
+class Overview:
+    now: float = 0
+    column_s: int = 0
+    columns: list[tuple[int, int]] = field(default_factory=list)
+    """Tokens reused and read, the oldest first."""
+    requests: list[Served] = field(default_factory=list)
+    first_token_p50: float | None = None
+    first_token_p99: float | None = None
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> Self:
+        nested: dict[str, Any] = {"requests": [Served(**each) for each in document["requests"]]}
+        return cls(**(document | nested))
+
+
+def overview_of(history: History, span_s: int, columns: int) -> Overview:
+    column_s, totals = history.series(span_s, columns)
+    tally = history.between(column_s * columns)
+    quantiles = map(tally.first_token_quantile, (0.5, 0.99))
+    return Overview(history.now(), column_s, totals, history.latest(_REQUESTS), *quantiles)
