@@ -25,14 +25,15 @@ def flush_to_disk(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield an owner-only scratch file that takes the place of `path` if the block succeeds."""
     descriptor, name = tempfile.mkstemp(dir=private_folder(path.parent), prefix=".", suffix=".partial")
     os.close(descriptor)
     scratch = Path(name)
     try:
         yield scratch
-        flush_to_disk(scratch)
+        if durable:
+            flush_to_disk(scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
@@ -48,8 +49,8 @@ def disk_usage(folder: Path | str) -> int:
     return total
 
 
-def write_json(path: Path, document: object, indent: int | None = 1) -> None:
-    with replacing(path) as scratch:
+def write_json(path: Path, document: object, indent: int | None = 1, durable: bool = True) -> None:
+    with replacing(path, durable) as scratch:
         scratch.write_text(json.dumps(document, indent=indent), encoding="utf-8")
 
 

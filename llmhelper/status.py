@@ -93,6 +93,17 @@ class Reuse:
 
 
 @dataclass(frozen=True)
+class GatewayStatus:
+    held_requests: int = 0
+    steers: bool = False
+    """It manages the slots and keeps snapshots. Otherwise it only passes requests on, or holds them."""
+    snapshots: int = 0
+    memory_bytes: int = 0
+    disk_bytes: int = 0
+    written_today_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class Disk:
     """Of the whole home."""
 
@@ -142,6 +153,7 @@ class Status:
     """The newest first. They outlast a restart."""
     read_tokens_per_second: float | None = None
     metrics_url: str | None = None
+    gateway: GatewayStatus | None = None
 
     @property
     def running(self) -> bool:
@@ -167,6 +179,7 @@ class Status:
             "reuse": Reuse(**document["reuse"]),
             "disk": document.get("disk") and Disk(**document["disk"]),
             "load": document.get("load") and Load.from_json(document["load"]),
+            "gateway": document.get("gateway") and GatewayStatus(**document["gateway"]),
             "alerts": [Alert(**alert) for alert in document.get("alerts", [])],
             "recent_requests": [Served(**each) for each in document.get("recent_requests", [])],
         }

@@ -117,7 +117,7 @@ def test_a_window_file_of_another_version_is_left_alone(workspace, model):
     (snapshot,) = workspace.snapshots()
     whole, file = snapshot.read_bytes(), workspace.folder / "file"
 
-    for content in (whole[:4] + struct.pack("I", 4) + whole[8:], whole[:-1], whole + b"?", whole[:50]):
+    for content in (whole[:4] + struct.pack("I", 3) + whole[8:], whole[:-1], whole + b"?", whole[:50]):
         file.write_bytes(content)
         assert not make_reusable(file, WINDOW)
         assert file.read_bytes() == content

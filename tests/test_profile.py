@@ -100,7 +100,7 @@ def test_hub_models(load):
         ("env: [A=1]", "NAME: value"),
         ("env: {LLAMA_API_KEY: hunter2}", "`api_key_file`"),
         ("version: 2", "Upgrade"),
-        ("gateway: on", "no gateway"),
+        ("cache_sharing: per_key", "only the gateway"),
         ("\tport: 1", "tabs"),
         ('binary: "C:\\llama\\server"', "single quotes"),
         ("port: \x07", "control character"),

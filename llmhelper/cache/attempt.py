@@ -61,7 +61,7 @@ class Attempt:
             name=prefix.name,
             files=list(dict.fromkeys(source.body.file for source in prefix.sources)),
             dialect=prefix.sources[0].body.dialect_name,
-            measured_at=_now(),
+            measured_at=measured_now(),
             warm=self.hit,
             tokens=len(prefix.tokens),
             cuts=list(prefix.cuts),
@@ -94,8 +94,8 @@ class Attempt:
 
 
 def not_warm(body: Body, reason: str) -> PrefixStatus:
-    return PrefixStatus(body.name, [body.file], body.dialect_name, _now(), reason=reason)
+    return PrefixStatus(body.name, [body.file], body.dialect_name, measured_now(), reason=reason)
 
 
-def _now() -> str:
+def measured_now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from llmhelper.cache.conversion import Json, text_of
+from llmhelper.cache.conversion import Json, substance, text_of
 from llmhelper.cache.prompts import SETTINGS, Prompt, common_text, opening_length, settings_of
 from llmhelper.server.api import RefusedError
 
@@ -126,7 +126,7 @@ def _in_tools(first: list[Json], second: list[Json]) -> Cause:
 
 
 def _in_messages(first: list[Json], second: list[Json], is_at_end: bool) -> Cause:
-    said = [list(map(_substance, messages)) for messages in (first, second)]
+    said = [list(map(substance, messages)) for messages in (first, second)]
     at = _first_difference(*said)
     if at == min(len(first), len(second)):
         if is_at_end:
@@ -145,10 +145,6 @@ def _in_messages(first: list[Json], second: list[Json], is_at_end: bool) -> Caus
     if volatile and not (is_question and _shared_after(text_of(first[at]), text_of(second[at])) < _NEARBY):
         return Cause(volatile, where)
     return Cause("question" if is_question else "text", where)
-
-
-def _substance(message: Json) -> tuple[object, ...]:
-    return message.get("role"), text_of(message), message.get("tool_calls"), message.get("reasoning_content")
 
 
 def _shared_after(first: str, second: str) -> int:

@@ -63,13 +63,16 @@ class Conversations:
     def returning(self, name: str | None, prefixes: list[Prefix]) -> "Return":
         """With no name, those saved for this start."""
         snapshots = self.snapshots()
+        return Return(self._cache, snapshots, self.saved_slots(name, snapshots), prefixes)
+
+    def saved_slots(self, name: str | None, snapshots: Snapshots) -> tuple[SavedSlot, ...]:
         save = self._saves.find(name or self.automatic_name(snapshots))
         if save and save.identity != snapshots.identity:
             raise LlmhelperError(
                 f"{name!r} was saved under another model, build or settings, and would change answers here.",
                 f"Switch to the profile {save.profile!r} as it was then.",
             )
-        return Return(self._cache, snapshots, save.slots if save else (), prefixes)
+        return save.slots if save else ()
 
 
 class Return:

@@ -23,6 +23,11 @@ def text_of(message: Json) -> str:
     return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
 
 
+def substance(message: Json) -> tuple[object, ...]:
+    """What a template shows of a message. Clients move marks such as `cache_control` from turn to turn."""
+    return message.get("role"), text_of(message), message.get("tool_calls"), message.get("reasoning_content")
+
+
 def messages_to_chat(body: Json) -> Json:
     system = body.get("system")
     if isinstance(system, list):

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from llmhelper.cache.causes import Cause, find_cause
@@ -47,20 +47,27 @@ class Explanation:
 
 
 class Explainer:
-    def __init__(self, cache: ServedCache) -> None:
+    def __init__(
+        self, cache: ServedCache, foresee: Callable[[Prompt, Prompt, int], tuple[int, str]] | None = None
+    ) -> None:
+        """`foresee` is the gateway's account of what is reusable, in place of the server's."""
+        self._foresee = foresee
         self._cache, self._api, self._plan = cache, cache.api, cache.plan
 
     def explain(self, first: Json, second: Json, warm: Sequence[Prefix]) -> Explanation:
         one, other = self._prompt("A", first), self._prompt("B", second)
         cause, shared = find_cause(one, other, self._api.render), common_length(one.tokens, other.tokens)
         # The last token is always read, for the answer comes of it.
-        reusable, limit = self._reusable(one, other, min(shared, len(other.tokens) - 1), warm)
+        usable = min(shared, len(other.tokens) - 1)
+        reusable, limit = (
+            self._foresee(one, other, usable) if self._foresee else self._reusable(one, other, usable, warm)
+        )
         read, speed = len(other.tokens) - reusable, self._read_speed()
         is_limited = shared - reusable > _TRIFLE
         return Explanation(
             where=cause.summary,
             cause=cause.name,
-            remedy=_remedy(cause, is_limited),
+            remedy=_remedy(cause, is_limited and not self._foresee),
             a_tokens=len(one.tokens),
             b_tokens=len(other.tokens),
             shared_tokens=shared,
@@ -112,7 +119,8 @@ class Explainer:
     def _read_speed(self) -> float | None:
         """If no read has been timed yet, one is made in a slot that was never used."""
         cache = self._cache
-        if cache.read_speed() is None and (unused := next((each for each in cache.api.slots() if not each.used), None)):
+        may_time = cache.read_speed() is None and not self._foresee  # slots behind a gateway are its alone
+        if may_time and (unused := next((each for each in cache.api.slots() if not each.used), None)):
             with contextlib.suppress(SlotTakenError, RefusedError):
                 slot, began = cache.slots.take(unused), time.perf_counter()
                 cache.api.prefill(stray_tokens(_TIMED_TOKENS), slot.number)

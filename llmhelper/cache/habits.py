@@ -15,9 +15,9 @@ _PARAMETERS = {
     "properties": {"path": {"type": "string", "description": "a path"}},
     "required": ["path"],
 }
-_TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": "a tool", "parameters": _PARAMETERS}}]
+PROBE_TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": "a tool", "parameters": _PARAMETERS}}]
 _OPENING = [{"role": "system", "content": _SYSTEM}, {"role": "user", "content": _FIRST}]
-_CHAT = [*_OPENING, {"role": "assistant", "content": _ANSWER}, {"role": "user", "content": _SECOND}]
+PROBE_CHAT = [*_OPENING, {"role": "assistant", "content": _ANSWER}, {"role": "user", "content": _SECOND}]
 _DATES = ("%Y-%m-%d", "%d %b %Y", "%d %B %Y", "%B %d, %Y", "%b %d, %Y", "%d/%m/%Y", "%m/%d/%Y")
 # For each habit: whether it can cost a chat its prefix, and what it means.
 _MEANINGS = {
@@ -58,21 +58,21 @@ def habit_names(api: ServerApi, template: str) -> Iterator[str]:
         except RefusedError:
             return None
 
-    plain = api.render({"messages": _CHAT})
-    with_tools = render(_CHAT, tools=_TOOLS) or ""
+    plain = api.render({"messages": PROBE_CHAT})
+    with_tools = render(PROBE_CHAT, tools=PROBE_TOOLS) or ""
     yield _tool_place(plain, with_tools)
     if any(day in plain + with_tools for day in todays_spellings()):
         yield "date"
-    thinking: list[Json] = [*_OPENING, _CHAT[2] | {"reasoning_content": _THOUGHT}, _CHAT[3]]
+    thinking: list[Json] = [*_OPENING, PROBE_CHAT[2] | {"reasoning_content": _THOUGHT}, PROBE_CHAT[3]]
     if re.search("reasoning_content|thinking|<think>", template) and _THOUGHT not in (render(thinking) or _THOUGHT):
         yield "thinking_dropped"
     modes = [{"enable_thinking": on, "reasoning_effort": effort} for on, effort in ((True, "high"), (False, "low"))]
     one, other = (render(_OPENING, chat_template_kwargs=mode) for mode in modes)
     if one and other and one.partition(_FIRST)[0] != other.partition(_FIRST)[0]:
         yield "mode_in_header"
-    if render(_OPENING[:1], tools=_TOOLS) is None and with_tools:
+    if render(_OPENING[:1], tools=PROBE_TOOLS) is None and with_tools:
         yield "needs_user"
-    if render([*_OPENING, _OPENING[0], _CHAT[3]]) is None:
+    if render([*_OPENING, _OPENING[0], PROBE_CHAT[3]]) is None:
         yield "system_first_only"
 
 

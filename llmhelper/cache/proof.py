@@ -2,9 +2,9 @@
 
 import itertools
 
-from llmhelper.cache.cuts import Prefix, Rendered
+from llmhelper.cache.cuts import Prefix, Rendered, Tokens
 from llmhelper.cache.holdings import SLACK
-from llmhelper.server.api import RefusedError, ServerApi
+from llmhelper.server.api import Json, RefusedError, ServerApi
 from llmhelper.server.usage import Usage
 
 _OPENERS = ("Why", "Who", "When", "Where", "Which", "Is", "Are", "Can", "Does", "Will", "Should")
@@ -14,19 +14,30 @@ _asked = itertools.count()
 def prove(api: ServerApi, prefix: Prefix, *, leaves_checkpoints: bool) -> Usage:
     """Send an unpinned request that shares the prefix and nothing after it."""
     source = prefix.sources[0]
-    dialect = source.body.dialect
-    if len(prefix.tokens) <= source.user_cut:
+    if request := proof_request(prefix):
         # A start waits for each token read. But a checkpoint is taken four from the end, and must lie past the cut.
         brief = {} if leaves_checkpoints else {"add_generation_prompt": False}
-        return api.ask(dialect.route, dialect.asking(source.body.request, _question()) | brief)
-    # The prefix ends inside a message, where only tokens can follow it.
-    _check_conversion(api, source)
+        return api.ask(source.body.dialect.route, request | brief)
+    check_conversion(api, source)
     return prove_in_slot(api, prefix, None)
 
 
+def proof_request(prefix: Prefix) -> Json | None:
+    """None if the prefix ends inside a message, where only tokens can follow it."""
+    source = prefix.sources[0]
+    return (
+        source.body.dialect.asking(source.body.request, _question()) if len(prefix.tokens) <= source.user_cut else None
+    )
+
+
 def prove_in_slot(api: ServerApi, prefix: Prefix, slot: int | None) -> Usage:
-    """As tokens, since not every dialect can name a slot. The question outlasts a checkpoint's lead."""
-    return api.prefill(prefix.tokens + api.tokenize(f"{_question()} is it, and why?", whole_prompt=False), slot)[1]
+    """As tokens, since not every dialect can name a slot."""
+    return api.prefill(proof_tokens(api, prefix.tokens), slot)[1]
+
+
+def proof_tokens(api: ServerApi, prefix: Tokens) -> Tokens:
+    """The question outlasts a checkpoint's lead."""
+    return prefix + api.tokenize(f"{_question()} is it, and why?", whole_prompt=False)
 
 
 def _question() -> str:
@@ -39,7 +50,7 @@ def is_hit(prefix: Prefix, usage: Usage) -> bool:
     return usage.reused >= max(1, len(prefix.tokens) - SLACK)
 
 
-def _check_conversion(api: ServerApi, source: Rendered) -> None:
+def check_conversion(api: ServerApi, source: Rendered) -> None:
     dialect = source.body.dialect
     if dialect.count_route is None:
         return

@@ -15,3 +15,5 @@ class CacheSetup:
     identity: Identity | None
     store: SnapshotStore
     exchange: Path
+    daily_writes: int = 0
+    """The bytes that a gateway may add to the store in a day."""

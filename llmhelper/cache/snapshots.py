@@ -31,11 +31,11 @@ class Snapshots:
         self.identity = identity
         self.problems: set[str] = set()
 
-    def restore(self, slot: int, key: str) -> int:
-        """Returns the number of tokens restored."""
+    def restore(self, slot: int, key: str, check_out: Callable[[str, Path], bool] | None = None) -> int:
+        """Returns the number of tokens restored. `check_out` stands in for the store's."""
         try:
-            with self._transit() as file:
-                return self._load(slot, file, key) if self._store.check_out(key, file) else 0
+            with self.transit() as file:
+                return self._load(slot, file, key) if (check_out or self._store.check_out)(key, file) else 0
         except RefusedError:
             return 0
         except OSError as error:
@@ -45,7 +45,7 @@ class Snapshots:
     def save(self, slot: int, tokens: Tokens) -> bool:
         """Store the slot, if it holds exactly these tokens."""
         try:
-            self.save_key(slot, self.key_of(tokens), lambda file: _starts_with(file, (len(tokens), *tokens)))
+            self.save_key(slot, self.key_of(tokens), lambda file: starts_with(file, (len(tokens), *tokens)))
         except NotSavedError as error:
             self.problems.add(f"The next start must read a prefix again, as its snapshot was not saved: {error}")
             return False
@@ -53,8 +53,18 @@ class Snapshots:
 
     def save_key(self, slot: int, key: str, is_wanted: Callable[[Path], bool] = lambda file: True) -> int:
         """Returns the number of tokens saved."""
+
+        def keep(file: Path) -> None:
+            size = file.stat().st_size
+            if not self._store.check_in(key, file):
+                raise NotSavedError(f"at {format_size(size)} it is over {LIMIT_VARIABLE}.")
+
+        return self.save_with(slot, is_wanted, keep)
+
+    def save_with(self, slot: int, is_wanted: Callable[[Path], bool], keep: Callable[[Path], None]) -> int:
+        """`keep` gets the file only if it is whole, wanted and fit to restore."""
         try:
-            with self._transit() as file:
+            with self.transit() as file:
                 tokens, written = self._api.save_slot(slot, file.name)
                 # A save can report success with nothing written.
                 if not written or not file.is_file() or file.stat().st_size != written:
@@ -63,8 +73,7 @@ class Snapshots:
                     raise NotSavedError("a client took its slot first." if tokens else "the slot is empty.")
                 if self._window and not make_reusable(file, self._window):
                     raise NotSavedError("this build's files for a sliding window are not known to restore.")
-                if not self._store.check_in(key, file):
-                    raise NotSavedError(f"at {format_size(written)} it is over {LIMIT_VARIABLE}.")
+                keep(file)
                 return tokens
         except RefusedError as refusal:
             raise NotSavedError(f"the server refused: {refusal.message}.") from None
@@ -75,7 +84,7 @@ class Snapshots:
         """Whether a stored slot begins with these tokens."""
         file = self._store.file_of(key)
         with contextlib.suppress(OSError):
-            return file is not None and _starts_with(file, tokens)
+            return file is not None and starts_with(file, tokens)
         return False
 
     def _load(self, slot: int, file: Path, key: str) -> int:
@@ -90,7 +99,7 @@ class Snapshots:
         return digest_of([self.identity, tokens])
 
     @contextlib.contextmanager
-    def _transit(self) -> Iterator[Path]:
+    def transit(self) -> Iterator[Path]:
         file = private_folder(self._exchange) / f"{secrets.token_hex(16)}.transit"
         try:
             yield file
@@ -98,7 +107,7 @@ class Snapshots:
             file.unlink(missing_ok=True)
 
 
-def _starts_with(file: Path, words: Tokens) -> bool:
+def starts_with(file: Path, words: Tokens) -> bool:
     wanted = array("i", words).tobytes()
     with file.open("rb") as opened:
         return wanted in opened.read(len(wanted) + _LONGEST_HEADER)

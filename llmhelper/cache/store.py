@@ -7,24 +7,29 @@ import os
 import shutil
 import time
 from pathlib import Path
+from typing import Any
 
 from llmhelper.digests import checksum
 from llmhelper.errors import BadInputError
-from llmhelper.files import flush_to_disk, locked, private_folder
+from llmhelper.files import flush_to_disk, locked, private_folder, read_json, write_json
 from llmhelper.units import GIB, parse_size
 
 LIMIT_VARIABLE = "LLMHELPER_SNAPSHOT_LIMIT"
-_DEFAULT_LIMIT = 20 * GIB
+WRITES_VARIABLE = "LLMHELPER_DAILY_WRITES"
+_DEFAULTS = {LIMIT_VARIABLE: 20 * GIB, WRITES_VARIABLE: 100 * GIB}
 _FORMAT = "v1"
 # Begins the key of a saved conversation, which serves one chat where a prefix serves them all.
 CONVERSATION_MARK = "chat-"
+# Begins the key of a snapshot that a gateway took of its own accord.
+GATEWAY_MARK = "auto-"
+_EVICTION_ORDER = (GATEWAY_MARK, CONVERSATION_MARK, "")
 
 
-def configured_limit() -> int:
-    written = os.environ.get(LIMIT_VARIABLE)
-    limit = parse_size(written) if written else _DEFAULT_LIMIT
+def configured_limit(variable: str = LIMIT_VARIABLE) -> int:
+    written = os.environ.get(variable)
+    limit = parse_size(written) if written else _DEFAULTS[variable]
     if limit is None:
-        raise BadInputError(f"{LIMIT_VARIABLE} is {written!r:.60}, which is no size.", "Write 20GiB, or 0 for none.")
+        raise BadInputError(f"{variable} is {written!r:.60}, which is no size.", "Write 20GiB, or 0 for none.")
     return limit
 
 
@@ -58,23 +63,36 @@ class SnapshotStore:
             return True
         target.unlink()
         with locked(self._lock):
-            stored.unlink(missing_ok=True)
+            _unlink(stored)
         return False
 
-    def check_in(self, key: str, source: Path) -> bool:
-        """Move a file in, evicting conversations, then those unused the longest. False if there is no room."""
+    def check_in(self, key: str, source: Path, durable: bool = True) -> bool:
+        """Move a file in, evicting a gateway's, then conversations, then prefixes. False if there is no room."""
         size = source.stat().st_size
         others = self.sizes() if key.startswith(CONVERSATION_MARK) else {}
-        if size + sum(taken for other, taken in others.items() if not other.startswith(CONVERSATION_MARK)) > self.limit:
+        if (
+            size + sum(taken for other, taken in others.items() if not other.startswith(_EVICTION_ORDER[:2]))
+            > self.limit
+        ):
             return False
         source.chmod(0o600)
-        flush_to_disk(source)
+        if durable:
+            flush_to_disk(source)
         name = f"{key}.{checksum(source)}.slot"
         with locked(self._lock):
             self._remove(key)
             self._evict_to(self.limit - size)
             source.replace(private_folder(self._folder) / name)
         return True
+
+    def write_note(self, key: str, note: dict[str, Any]) -> None:
+        """It goes when the snapshot does."""
+        with locked(self._lock):
+            if self.file_of(key):
+                write_json(self._folder / f"{key}.note", note, indent=None, durable=False)
+
+    def read_note(self, key: str) -> dict[str, Any] | None:
+        return read_json(self._folder / f"{key}.note")
 
     def discard(self, key: str) -> None:
         with locked(self._lock):
@@ -87,15 +105,22 @@ class SnapshotStore:
 
     def _remove(self, key: str) -> None:
         for stored in self._folder.glob(f"{key}.*.slot"):
-            stored.unlink(missing_ok=True)
+            _unlink(stored)
 
     def _evict_to(self, room: int) -> None:
         stats = {path: path.stat() for path in self._folder.glob("*.slot")}
         total = sum(stat.st_size for stat in stats.values())
-        for path in sorted(
-            stats, key=lambda each: (not each.name.startswith(CONVERSATION_MARK), stats[each].st_mtime_ns)
-        ):
+        for path in sorted(stats, key=lambda each: (_rank(each), stats[each].st_mtime_ns)):
             if total <= room:
                 break
-            path.unlink(missing_ok=True)
+            _unlink(path)
             total -= stats[path].st_size
+
+
+def _rank(stored: Path) -> int:
+    return next(rank for rank, mark in enumerate(_EVICTION_ORDER) if stored.name.startswith(mark))
+
+
+def _unlink(stored: Path) -> None:
+    stored.with_name(f"{stored.name.partition('.')[0]}.note").unlink(missing_ok=True)
+    stored.unlink(missing_ok=True)

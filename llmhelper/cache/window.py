@@ -1,6 +1,6 @@
 """Make a sliding-window model's slot file reusable.
 
-b10012 saves one window of cells, and then wants one more before it will reuse them. So one is added,
+From b10012, the server saves one window of cells, and then wants one more before it will reuse them. So one is added,
 with zero rows, just before the first. It lies outside the window, and is never attended to. The
 layout follows `llama_kv_cache::state_write`.
 """
@@ -14,7 +14,9 @@ from llmhelper.units import MIB
 
 _MAGIC = 0x67677371
 # Those checked against a cold read's log-probabilities.
-_VERIFIED_VERSIONS = (2,)
+_VERIFIED_VERSIONS = (2, 4)
+# From version 4, the tokens are packed between this mark, a version and a count, and a list of media.
+_PACKED = -1
 _CELL = struct.Struct("=iIi")  # position, number of sequences, sequence
 
 Edit = tuple[int, bytes, int]
@@ -59,20 +61,40 @@ def _read(file: BinaryIO, layout: str) -> tuple[int, ...]:
     return struct.unpack(f"={layout}", file.read(struct.calcsize(f"={layout}")))
 
 
-def _edits(file: BinaryIO, window: int) -> list[Edit]:
-    magic, version, tokens = _read(file, "III")
-    if magic != _MAGIC or version not in _VERIFIED_VERSIONS:
+def tokens_in(file: Path) -> tuple[int, ...]:
+    """Empty if its layout is not known."""
+    with file.open("rb") as source:
+        try:
+            return _header(source)[1]
+        except (_UnknownLayoutError, struct.error):
+            return ()
+
+
+def _header(file: BinaryIO) -> tuple[int, tuple[int, ...]]:
+    """The version and the tokens."""
+    magic, version, count = _read(file, "III")
+    if magic != _MAGIC or version not in _VERIFIED_VERSIONS or count > 16 * MIB:
         raise _UnknownLayoutError
-    file.seek(4 * tokens, 1)
-    _cache(file, tokens)  # the layers that see the whole context
-    cells, edits = _cache(file, tokens)
+    words = _read(file, f"{count}i")
+    if version == 2:
+        return version, words
+    if words[:1] != (_PACKED,) or words[2:3] != (count - 4,) or words[-1]:
+        raise _UnknownLayoutError
+    return version, words[3:-1]
+
+
+def _edits(file: BinaryIO, window: int) -> list[Edit]:
+    version, words = _header(file)
+    tokens = len(words)
+    _cache(file, tokens, version)  # the layers that see the whole context
+    cells, edits = _cache(file, tokens, version)
     if file.tell() != file.seek(0, 2) or cells < min(window, tokens):
         raise _UnknownLayoutError
     # An older build saves more than a window, and a short prompt has nothing before it.
     return edits if cells == window < tokens else []
 
 
-def _cache(file: BinaryIO, tokens: int) -> tuple[int, list[Edit]]:
+def _cache(file: BinaryIO, tokens: int, version: int) -> tuple[int, list[Edit]]:
     """Pass over one cache. Returns its number of cells, and the edits that would put another first."""
     found = []
     for _ in range(*_read(file, "I")):
@@ -84,15 +106,15 @@ def _cache(file: BinaryIO, tokens: int) -> tuple[int, list[Edit]]:
             if sorted(position for position, _, _ in cells) != list(range(tokens - count, tokens)):
                 raise _UnknownLayoutError
             first = struct.pack("=I", count + 1) + _CELL.pack(tokens - count - 1, 1, cells[0][2])
-            found.append((count, [(at, first, 4), *_rows(file, count)]))
+            found.append((count, [(at, first, 4), *_rows(file, count, version)]))
     if len(found) != 1:  # a sequence lies in one stream
         raise _UnknownLayoutError
     return found[0]
 
 
-def _rows(file: BinaryIO, count: int) -> list[Edit]:
+def _rows(file: BinaryIO, count: int, version: int) -> list[Edit]:
     """Each layer's K, then each layer's V: by cell, or without flash attention by element."""
-    transposed, layers = _read(file, "II")
+    transposed, layers = _read(file, "II" if version == 2 else "II8x")  # then the sizes of K's and V's rotations
     edits: list[Edit] = []
     for is_value in (False, True):
         for _ in range(layers):

@@ -5,7 +5,7 @@ import time
 from rich.text import Text
 
 from llmhelper.cli.output import line
-from llmhelper.status import MemoryBudget, PrefixStatus, Reuse, Status
+from llmhelper.status import GatewayStatus, MemoryBudget, PrefixStatus, Reuse, Status
 from llmhelper.text import counted, headline_of
 from llmhelper.units import MIB, format_age, format_seconds, format_size
 
@@ -40,6 +40,7 @@ def status_view(status: Status) -> list[Text]:
         row("reuse", _reuse(status.reuse)),
         *_misses_view(status),
         *_load_view(status),
+        *([row("gateway", _gateway(status.gateway))] if status.gateway else []),
         *_history_view(status),
         *_disk_view(status),
     ]
@@ -148,6 +149,14 @@ def _headline(status: Status) -> Text:
     subject = status.profile or "llmhelper"
     server = "" if status.name == "default" else f" (server {status.name})"
     return line((subject, "bold"), f"{server} is ", (status.condition, f"bold {colour}"))
+
+
+def _gateway(gateway: GatewayStatus) -> str:
+    held = f"holds {counted(gateway.held_requests, 'request')}; " if gateway.held_requests else ""
+    if not gateway.steers:
+        return f"{held}passes requests on"
+    memory, disk, today = map(format_size, (gateway.memory_bytes, gateway.disk_bytes, gateway.written_today_bytes))
+    return f"{held}{counted(gateway.snapshots, 'snapshot')}: {memory} in memory, {disk} on disk; {today} written today"
 
 
 def _reuse(reuse: Reuse) -> str:

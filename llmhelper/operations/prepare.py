@@ -12,7 +12,7 @@ from llmhelper.builds.sizing import ask_sizes
 from llmhelper.cache.bodies import Body, load_bodies
 from llmhelper.cache.identity import files_named_by, identify
 from llmhelper.cache.setup import CacheSetup
-from llmhelper.cache.store import SnapshotStore, configured_limit
+from llmhelper.cache.store import WRITES_VARIABLE, SnapshotStore, configured_limit
 from llmhelper.hardware.device import Device
 from llmhelper.home import Home
 from llmhelper.models.locate import locate_model, model_if_here
@@ -110,7 +110,8 @@ def prepare(server: ManagedServer, supplies: Supplies, progress: Progress) -> Pr
     progress("Planning memory")
     room = measure_room(server, build, supplies.devices)
     sizer = partial(ask_sizes, build, model.files, home.memos)
-    plan = make_plan(inputs.profile, room, build, supplies.demand, str(home.exchange(server.name)), sizer)
+    exchange, has_store = str(home.exchange(server.name)), configured_limit() > 0
+    plan = make_plan(inputs.profile, room, build, supplies.demand, exchange, sizer, has_store)
     return Prepared(inputs, build, model, plan)
 
 
@@ -142,7 +143,9 @@ def make_launch(server: ManagedServer, request: Request, prepared: Prepared, pro
         record=Record(request, profile.host, profile.port, status, inputs=inputs.digests),
         folder=server.folder,
         url=url,
-        cache=CacheSetup(plan, profile.shared_until, identity, store, home.exchange(server.name)),
+        cache=CacheSetup(
+            plan, profile.shared_until, identity, store, home.exchange(server.name), configured_limit(WRITES_VARIABLE)
+        ),
         patience=Patience.from_environment(),
         profile=profile,
         bodies=inputs.bodies,

@@ -1,5 +1,6 @@
 """Measure the memory that a server could have now."""
 
+import sys
 from collections.abc import Iterator, Sequence
 
 from llmhelper.builds.build import Build
@@ -18,13 +19,19 @@ def measure_room(server: ManagedServer, build: Build, devices: Sequence[Device])
     return room_left(detect_host(parent=parent), build.gpus, devices, list(_tenants(server)))
 
 
+def _unmapped(server: ManagedServer) -> int:
+    """On Linux a gateway's cache lies in files in memory, which no process's resident size counts."""
+    gateway = server.status().gateway if sys.platform == "linux" else None
+    return gateway.memory_bytes if gateway else 0
+
+
 def _tenants(server: ManagedServer) -> Iterator[Tenant]:
     for each in all_servers(server.home):
         if (record := each.record()) and record.is_live and record.status.memory:
             yield Tenant(
                 name=each.name,
                 memory=record.status.memory,
-                resident=resident_memory(record.supervisor) or resident_memory(record.server),
+                resident=(resident_memory(record.supervisor) or resident_memory(record.server)) + _unmapped(each),
                 is_loaded=record.status.state != "starting",
                 is_replaced=each.name == server.name,
             )

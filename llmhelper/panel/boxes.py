@@ -159,6 +159,8 @@ def notices(reading: Reading, width: int, height: int) -> list[Text]:
     lines = [text((f"▲ {alert.summary} ", f"bold {BAD}"), (alert.remedy, MUTED)) for alert in status.alerts]
     if status.error:
         lines.append(text((f"▲ {headline_of(status.error)} ", f"bold {BAD}"), (status.remedy or "", MUTED)))
+    if status.gateway and status.gateway.held_requests:
+        lines.append(text((f"… The gateway holds {counted(status.gateway.held_requests, 'request')}.", ACCENT)))
     if status.activity:
         done = "" if status.activity_fraction is None else f" {status.activity_fraction:.0%}"
         lines.append(text((f"… {status.activity}{done}", ACCENT)))

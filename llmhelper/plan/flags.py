@@ -15,6 +15,7 @@ CHECKPOINT_MIN_STEP = 4
 SLOT_SIMILARITY, SERVERS_OWN_SIMILARITY = 0.95, 0.1
 SIMILARITY_FLAGS = ("-sps", "--slot-prompt-similarity")
 STEP_FLAGS = ("--checkpoint-min-step", "--checkpoint-every-n-tokens")
+PRIVATE_HOST = "127.0.0.1"
 _GIVEN = "from the profile"
 # Those of a profile's `args` that change what llama.cpp allocates, and how many values each takes.
 _SIZING_ARGUMENTS = dict.fromkeys(
@@ -33,6 +34,18 @@ class Flag:
 
 def min_step(profile: Profile) -> int:
     return CHECKPOINT_MIN_STEP if profile.checkpoint_min_step is None else profile.checkpoint_min_step
+
+
+def address_flag(profile: Profile) -> Flag:
+    if profile.gateway:
+        return private_address_flag(0)
+    return Flag(("--host", profile.host, "--port", str(profile.port)), "where clients reach it")
+
+
+def private_address_flag(port: int) -> Flag:
+    return Flag(
+        ("--host", PRIVATE_HOST, "--port", str(port)), "behind the gateway; a free port is picked at each start"
+    )
 
 
 def sizing_flags(profile: Profile, build: Build, layout: Layout, context: int) -> Iterator[Flag]:
@@ -74,14 +87,17 @@ def sizing_arguments(profile: Profile) -> list[str]:
 
 
 def cache_flags(
-    profile: Profile, build: Build, layout: Layout, split_kv: bool, copies_idle_slots: bool
+    profile: Profile, build: Build, layout: Layout, split_kv: bool, copies_idle_slots: bool, steered: bool
 ) -> Iterator[Flag]:
     reason = "the memory left over, in MiB" if profile.cache_ram is None else _GIVEN
-    yield Flag(("--cache-ram", str(layout.memory.cache_ram_mib)), reason)
+    if steered:  # the server would swap entries into slots behind the gateway's back
+        yield Flag(("--cache-ram", "0"), f"the gateway keeps the cache itself, in {layout.memory.cache_ram_mib:,} MiB")
+    else:
+        yield Flag(("--cache-ram", str(layout.memory.cache_ram_mib)), reason)
     if split_kv and build.has("--no-kv-unified"):
         yield Flag(("--no-kv-unified",), "idle slots keep their prefix, and chats cannot starve each other")
     # Elsewhere, a newcomer sent past the similar slots would find nothing in the host cache.
-    if (copies_idle_slots or layout.slots == 1) and not has_flag(profile.args, *SIMILARITY_FLAGS):
+    if (copies_idle_slots or (layout.slots == 1 and not steered)) and not has_flag(profile.args, *SIMILARITY_FLAGS):
         yield Flag(("--slot-prompt-similarity", str(SLOT_SIMILARITY)), "a newcomer overwrites nobody's prefix")
     step_flag = build.spelling(*STEP_FLAGS)
     if step_flag and profile.checkpoint_min_step:

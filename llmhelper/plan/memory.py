@@ -17,7 +17,8 @@ MOST_AUTO_SLOTS = 4
 _CHECKPOINT_COUNTS, _FEWEST_CHECKPOINTS = (DEFAULT_CHECKPOINTS, 16, 8), 4
 # Memory is tight when live checkpoints, which are seldom all there, would cost the cache more than this.
 _CHECKPOINT_SHARE = 1 / 8
-_LLMHELPER_MIB = 64
+# The gateway adds its code, the bodies that it holds, and its index of snapshots.
+_LLMHELPER_MIB, _GATEWAY_MIB = 64, 256
 _HEADROOM_FRACTION, _LEAST_HEADROOM_MIB, _MOST_HEADROOM_MIB = 0.1, 256, 16 * 1024
 # The server's code and heap; its tables for each token of the vocabulary; a GPU runtime's libraries.
 _SERVER_BYTES, _BYTES_PER_WORD, _GPU_RUNTIME_BYTES = 64 * MIB, 500, 512 * MIB
@@ -103,7 +104,7 @@ def _layout(profile: Profile, room: Room, demand: Demand, slots: int, checkpoint
         # Live checkpoints lie outside --cache-ram.
         "checkpoints_mib": ceil_mib(slots * checkpoints * demand.checkpoint_bytes(demand.context)),
         "buffers_mib": ceil_mib(in_host.buffers + runtime),
-        "llmhelper_mib": _LLMHELPER_MIB,
+        "llmhelper_mib": _LLMHELPER_MIB + _GATEWAY_MIB * profile.gateway,
     }
     headroom = min(max(int(budget_mib * _HEADROOM_FRACTION), _LEAST_HEADROOM_MIB), _MOST_HEADROOM_MIB)
     spare = budget_mib - headroom - sum(parts.values())

@@ -13,6 +13,7 @@ from llmhelper.plan.flags import Flag
 from llmhelper.plan.footprint import Footprint, footprint_of, padded
 from llmhelper.plan.memory import Layout, lay_out
 from llmhelper.plan.room import GpuRoom, Room
+from llmhelper.plan.steering import obstacle
 from llmhelper.plan.verdict import layout_warnings, refusal
 from llmhelper.profile.arguments import has_flag, value_of
 from llmhelper.profile.schema import Profile
@@ -42,6 +43,9 @@ class Plan:
     pins_safely: bool
     """A request that names a busy slot just waits for it."""
     warnings: tuple[str, ...]
+    steered: bool = False
+    """The gateway manages the slots, and has the cache's memory."""
+    restore_keeps_checkpoints: bool = True
 
     @property
     def cache_is_complete(self) -> bool:
@@ -62,11 +66,17 @@ class Plan:
         smaller = Flag(("--cache-ram", str(half)), "halved after the host ran out of memory")
         return replace(
             self,
-            flags=tuple(smaller if flag.words[0] == "--cache-ram" else flag for flag in self.flags),
+            flags=tuple(
+                smaller if flag.words[0] == "--cache-ram" and not self.steered else flag for flag in self.flags
+            ),
             memory=replace(
                 memory, cache_ram_mib=half, peak_host_mib=memory.peak_host_mib - memory.cache_ram_mib + half
             ),
         )
+
+    def at_private_port(self, port: int) -> "Plan":
+        address = flags.private_address_flag(port)
+        return replace(self, flags=tuple(address if flag.words[0] == "--host" else flag for flag in self.flags))
 
     @property
     def command(self) -> list[str]:
@@ -78,16 +88,22 @@ def demand_of(profile: Profile, build: Build, model: Model, companions: Companio
     return Demand(model, companions, footprint, _context(profile, model), evicts_before_saving=build.is_frugal)
 
 
-def make_plan(profile: Profile, room: Room, build: Build, demand: Demand, slot_folder: str, sizer: Sizer) -> Plan:
+def make_plan(
+    profile: Profile, room: Room, build: Build, demand: Demand, slot_folder: str, sizer: Sizer, has_store: bool = True
+) -> Plan:
     if has_flag(profile.args, "--rpc"):
         room, sizer = replace(room, gpus=(_REMOTE,)), lambda arguments: None
     demand, layout = _settle(profile, room, build, demand, sizer)
     if not layout.fits:
         raise refusal(profile, room, demand, layout)
     split_kv = not has_flag(profile.args, "-kvu", "--kv-unified")
+    in_the_way = obstacle(profile, build, demand, has_store) if profile.gateway else None
+    steered = profile.gateway and not in_the_way
+    unsteered = [f"The gateway passes requests on and leaves the cache to the server: {in_the_way}."] * bool(in_the_way)
     copies_idle_slots = (
         build.copies_idle_slots
         and split_kv
+        and not steered
         and layout.memory.cache_ram_mib > 0
         and not has_flag(profile.args, "--no-cache-idle-slots")
     )
@@ -95,9 +111,9 @@ def make_plan(profile: Profile, room: Room, build: Build, demand: Demand, slot_f
         flags=(
             Flag((str(build.binary),), f"llama-server {build.label}"),
             Flag(("--model", str(demand.model.files[0])), f"{demand.model.shape.kind} model"),
-            Flag(("--host", profile.host, "--port", str(profile.port)), "where clients reach it"),
+            flags.address_flag(profile),
             *flags.sizing_flags(profile, build, layout, demand.context),
-            *flags.cache_flags(profile, build, layout, split_kv, copies_idle_slots),
+            *flags.cache_flags(profile, build, layout, split_kv, copies_idle_slots, steered),
             Flag(("--slot-save-path", slot_folder), "where snapshots pass to and from the store"),
             *flags.other_flags(profile, build, room.host.cpu_limit),
         ),
@@ -109,8 +125,10 @@ def make_plan(profile: Profile, room: Room, build: Build, demand: Demand, slot_f
         checkpoint_gap=flags.min_step(profile) if build.has("--checkpoint-min-step") else FIXED_CHECKPOINT_GAP,
         split_kv=split_kv,
         copies_idle_slots=copies_idle_slots,
-        pins_safely=build.pins_bypass_host_cache or not layout.memory.cache_ram_mib,
-        warnings=(*layout_warnings(profile, room, layout), *build.warnings, *_warnings(profile, build)),
+        pins_safely=steered or build.pins_bypass_host_cache or not layout.memory.cache_ram_mib,
+        warnings=(*layout_warnings(profile, room, layout), *build.warnings, *_warnings(profile, build), *unsteered),
+        steered=steered,
+        restore_keeps_checkpoints=not build.is_frugal,
     )
 
 

@@ -40,8 +40,8 @@ def load_profile(path: Path) -> Profile:
     if "model" not in written:
         raise BadInputError(f"{path}: there is no model.", "Add `model: path/to.gguf` or `model: hf:OWNER/REPO`.")
     profile = _validated(written, path, lines)
-    if profile.gateway:
-        raise profile.error("gateway", "this version has no gateway.", "Set it to false.")
+    if profile.cache_sharing == "per_key" and not profile.gateway:
+        raise profile.error("cache_sharing", "only the gateway can keep keys apart.", "Add `gateway: true`.")
     return profile
 
 

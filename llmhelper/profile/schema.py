@@ -52,6 +52,7 @@ class Settings(BaseModel):
     warmup: Annotated[tuple[Path, ...], _relative(values.paths)] = ()
     shared_until: Annotated[tuple[str, ...], BeforeValidator(values.markers)] = ()
     gateway: Annotated[bool, BeforeValidator(values.switch)] = False
+    cache_sharing: Annotated[str, BeforeValidator(values.choice("everyone", "per_key"))] = "everyone"
     args: Annotated[tuple[str, ...], BeforeValidator(values.arguments)] = ()
     env: Annotated[dict[str, str], BeforeValidator(values.environment)] = {}
 

@@ -24,6 +24,11 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as trial:
+        return int(trial.getsockname()[1])
+
+
 def check_can_listen(host: str, port: int, key_prefix: str = "") -> None:
     """Refuse an address that is taken, or is not this machine's. Port 0 checks the host alone."""
     try:

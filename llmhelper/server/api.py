@@ -65,12 +65,16 @@ class ServerApi:
         with self._request("GET", path, timeout_s=timeout_s) as response:
             return json.loads(response.read())
 
-    def post(self, path: str, body: Json) -> Any:
-        with self._request("POST", path, body) as response:
+    def post(self, path: str, body: Json, key: str | None = None) -> Any:
+        """`key` is a client's, in place of llmhelper's own."""
+        with self._request("POST", path, body, key=key) as response:
             return json.loads(response.read())
 
-    def render(self, chat: Json) -> str:
-        return str(self.post("/apply-template", chat)["prompt"])
+    def render(self, chat: Json, key: str | None = None) -> str:
+        return str(self.post("/apply-template", chat, key)["prompt"])
+
+    def check_key(self, key: str) -> None:
+        self.post("/tokenize", {"content": ""}, key)
 
     def tokenize(self, text: str, *, whole_prompt: bool = True) -> tuple[int, ...]:
         return tuple(
@@ -154,11 +158,13 @@ class ServerApi:
 
     @contextlib.contextmanager
     def _request(
-        self, method: str, path: str, body: Json | None = None, timeout_s: float | None = None
+        self, method: str, path: str, body: Json | None = None, timeout_s: float | None = None, key: str | None = None
     ) -> Iterator[httpx.Response]:
         content = None if body is None else json.dumps(body)
         # A long prefix takes as long as it takes; a server that dies, or is killed as hung, closes the connection.
         timeout, headers = httpx.Timeout(timeout_s, connect=timeout_s or 10), {"Content-Type": "application/json"}
+        if key is not None:
+            headers["Authorization"] = f"Bearer {key if key.isascii() and key.isprintable() and key.strip() else '-'}"
         try:
             with self._http.stream(method, path, content=content, headers=headers, timeout=timeout) as response:
                 if response.is_error:

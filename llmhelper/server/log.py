@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from llmhelper.server.usage import Usage
 
@@ -27,6 +27,7 @@ class Finished:
     """From the start of reading to the first token."""
     generated: int = 0
     ran_alone: bool = False
+    began_at: float = 0
 
 
 @dataclass
@@ -36,6 +37,7 @@ class _Request:
     keeps_start: bool
     """What it reuses is what its slot held, with its checkpoints, and not an entry from the host cache."""
     ran_alone: bool
+    began_at: float = field(default_factory=time.monotonic)
     read: int | None = None
     read_s: float = 0
     generated: int | None = None
@@ -113,7 +115,11 @@ class ServerLog:
             earlier = [each for each in self._kept.get(self._slot, []) if each[1] < kept]
             self._kept[self._slot] = [*earlier, (request.task, kept)]
             if not request.is_child:  # one of `n` answers to a prompt that was read once
-                self._on_request(Finished(self._slot, usage, request.read_s, request.generated or 0, request.ran_alone))
+                self._on_request(
+                    Finished(
+                        self._slot, usage, request.read_s, request.generated or 0, request.ran_alone, request.began_at
+                    )
+                )
             del self._running[self._slot]
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import secrets
-import socket
 import tempfile
 import time
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from llmhelper.builds.build import Build
 from llmhelper.errors import LlmhelperError
+from llmhelper.server.address import free_port
 from llmhelper.server.api import ServerApi
 from llmhelper.server.process import ProcessId, spawn_server
 
@@ -21,7 +21,7 @@ def rendering(build: Build, template: str) -> Iterator[ServerApi]:
     from llmhelper.models.stand_in import write_stand_in
 
     with tempfile.TemporaryDirectory() as name:
-        folder, key, port = Path(name), secrets.token_hex(16), _free_port()
+        folder, key, port = Path(name), secrets.token_hex(16), free_port()
         write_stand_in(folder / "model.gguf")
         (folder / "template.jinja").write_text(template, encoding="utf-8")
         command = [str(build.binary), "--model", "model.gguf", "--jinja", "--chat-template-file", "template.jinja"]
@@ -38,8 +38,3 @@ def rendering(build: Build, template: str) -> Iterator[ServerApi]:
                 yield api
             finally:
                 identity.end(grace_s=0)
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as trial:
-        return int(trial.getsockname()[1])

@@ -29,6 +29,7 @@ def ended(status: Status, failure: LlmhelperError | None = None) -> Status:
         prefixes=[],
         try_command=None,
         load=None,
+        gateway=None,
         alerts=[],
         metrics_url=None,
         warnings=[],

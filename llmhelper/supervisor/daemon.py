@@ -16,6 +16,7 @@ from llmhelper.status import Status
 from llmhelper.supervisor import control
 from llmhelper.supervisor.board import Board
 from llmhelper.supervisor.client import ended
+from llmhelper.supervisor.front import Front
 from llmhelper.supervisor.journal import Journal
 from llmhelper.supervisor.launch import Launch, code_fingerprint, unpacked
 from llmhelper.supervisor.monitor import Monitor
@@ -51,7 +52,7 @@ class Supervisor:
     def __init__(self, launch: Launch, progress: Progress = silent) -> None:
         self._watcher = progress
         self._board, self._journal = Board(launch.record, launch.folder), Journal(launch.folder)
-        self._monitor = Monitor(launch.folder, self._journal)
+        self._monitor, self._front = Monitor(launch.folder, self._journal), Front()
         # A SimpleQueue is safe to use in a signal handler.
         self._events: queue.SimpleQueue[_Stop | _Replace | _Report] = queue.SimpleQueue()
         self._launch, self._run = launch, self._new_run(launch)
@@ -80,11 +81,14 @@ class Supervisor:
                 elif event.run.owns_board:
                     self._on_ready(on_ready)
             self._run.owns_board = False
+            self._front.refuse("The server is stopping.")
             self._run.retire(event.drain_s, lambda: self._stops > 1)
         except LlmhelperError as error:
             failure = error
         finally:
+            self._front.refuse("The server has stopped. See `llmhelper status`.")
             self._run.end()
+            self._front.close()
             self._monitor.history.save()
         self._journal.note(headline_of(failure.message) if failure else "stopped")
         self._board.post(status=ended(self._status(), failure), control=None)
@@ -102,7 +106,12 @@ class Supervisor:
 
     def _new_run(self, launch: Launch) -> Run:
         return Run(
-            launch, self._board, self._journal, self._monitor, lambda run, death: self._events.put(_Report(run, death))
+            launch,
+            self._board,
+            self._journal,
+            self._monitor,
+            self._front,
+            lambda run, death: self._events.put(_Report(run, death)),
         )
 
     def _announce(self, launch: Launch, **facts: Any) -> None:
@@ -116,7 +125,7 @@ class Supervisor:
 
     def _begin(self, launch: Launch, **facts: Any) -> None:
         warning = self._monitor.export(launch.profile, self._status)
-        this_time = launch.warned(warning) if warning else launch
+        this_time = (launch.warned(warning) if warning else launch).with_own_port()
         with self._board.lock:
             if self._replacements:  # a newer request is in the queue
                 self._retry_at = None
@@ -127,6 +136,7 @@ class Supervisor:
         self._run.start(self._watcher)
 
     def _replace(self, event: _Replace) -> None:
+        self._front.hold()
         self._run.retire(event.drain_s, lambda: self._stops > 0)
         with self._board.lock:
             self._replacements -= 1
@@ -138,12 +148,14 @@ class Supervisor:
             if not self._run.owns_board:
                 return
             self._run.is_ready, is_first, self._last_good = True, self._last_good is None, self._launch
+            self._front.open(self._run.launch, self._run.tending.steering)
             self._board.update(state="ready", activity=None, activity_fraction=None)
         if is_first:
             self._watcher = silent
             on_ready(self._status())
 
     def _on_death(self, death: Death) -> None:
+        self._front.hold()
         self._journal.note(death.cause)
         status = self._board.record.status
         with self._board.lock:
@@ -186,6 +198,8 @@ class Supervisor:
                 self._ask_to_stop(request["drain_s"])
             case "replace":
                 self._accept(unpacked(request["launch"]), request["drain_s"])
+            case "record":
+                return {"recorded": {"body": self._front.record(request["timeout_s"])}}
             case "overview":
                 overview = overview_of(self._monitor.history, request["span_s"], request["columns"])
                 return {"overview": asdict(overview)}
@@ -227,7 +241,8 @@ class Supervisor:
     def _status(self) -> Status:
         with self._board.lock:
             status, run = self._board.record.status, self._run
-        status = replace(status, recent_requests=self._monitor.history.latest(_RECENT_IN_STATUS))
+        recent, gateway = self._monitor.history.latest(_RECENT_IN_STATUS), self._front.status(run.tending.steering)
+        status = replace(status, recent_requests=recent, gateway=gateway)
         if not status.pid:
             return status
         return replace(

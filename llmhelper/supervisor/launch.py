@@ -13,7 +13,11 @@ from llmhelper.cache.bodies import Body
 from llmhelper.cache.setup import CacheSetup
 from llmhelper.digests import digest_of, stamp
 from llmhelper.errors import LlmhelperError
+from llmhelper.plan.flags import PRIVATE_HOST
+from llmhelper.plan.plan import Plan
+from llmhelper.profile.arguments import value_of
 from llmhelper.profile.schema import Profile
+from llmhelper.server.address import free_port, url_of
 from llmhelper.server.environment import api_key
 from llmhelper.supervisor.patience import Patience
 from llmhelper.supervisor.record import Record
@@ -26,6 +30,7 @@ class Launch:
     record: Record
     folder: Path
     url: str
+    """llama-server's own, which behind a gateway is not the clients'."""
     cache: CacheSetup
     patience: Patience
     profile: Profile = field(repr=False)
@@ -36,6 +41,10 @@ class Launch:
     @property
     def working_folder(self) -> Path:
         return self.profile.path.resolve().parent
+
+    @property
+    def api_prefix(self) -> str:
+        return value_of(self.profile.args, "--api-prefix") or ""
 
     @property
     def speed_key(self) -> str:
@@ -63,11 +72,22 @@ class Launch:
         status = replace(status, warnings=list(dict.fromkeys([*status.warnings, warning])))
         return replace(self, record=replace(self.record, status=status))
 
+    def with_own_port(self) -> "Launch":
+        """Behind a gateway. It is picked at the last moment, since nothing reserves it."""
+        if not self.profile.gateway:
+            return self
+        port = free_port()
+        return replace(
+            self._with_plan(self.cache.plan.at_private_port(port)), url=url_of(PRIVATE_HOST, port, self.api_prefix)
+        )
+
     def with_less_cache(self) -> "Launch":
         """After an out-of-memory kill. A size that the operator gave is obeyed."""
         if self.profile.cache_ram is not None or not self.cache.plan.memory.cache_ram_mib:
             return self
-        plan = self.cache.plan.with_half_the_cache()
+        return self._with_plan(self.cache.plan.with_half_the_cache())
+
+    def _with_plan(self, plan: Plan) -> "Launch":
         status = replace(self.record.status, command=plan.command, memory=plan.memory)
         return replace(self, cache=replace(self.cache, plan=plan), record=replace(self.record, status=status))
 

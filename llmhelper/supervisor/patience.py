@@ -17,17 +17,25 @@ class Patience:
     """With work to do, and neither progress nor CPU time to show."""
     idle_s: float = 10
     """From the last client until prefixes are warmed again."""
+    hold_s: float = 600
+    most_held: int = 256
+    """Requests that the gateway holds while there is no server."""
 
     @classmethod
     def from_environment(cls) -> Self:
-        return cls(_seconds("LLMHELPER_HANG_SECONDS", cls.hang_s), _seconds("LLMHELPER_IDLE_SECONDS", cls.idle_s))
+        return cls(
+            _number("LLMHELPER_HANG_SECONDS", cls.hang_s),
+            _number("LLMHELPER_IDLE_SECONDS", cls.idle_s),
+            _number("LLMHELPER_HOLD_SECONDS", cls.hold_s),
+            int(_number("LLMHELPER_HOLD_REQUESTS", cls.most_held, "requests")),
+        )
 
 
-def _seconds(variable: str, default: float) -> float:
+def _number(variable: str, default: float, of_what: str = "seconds") -> float:
     written = os.environ.get(variable)
     try:
-        if 0 < (seconds := float(written or default)) < math.inf:
-            return seconds
+        if 0 < (number := float(written or default)) < math.inf:
+            return number
     except ValueError:
         pass
-    raise BadInputError(f"{variable} is {written!r:.60}.", "Give a number of seconds above 0, or unset it.")
+    raise BadInputError(f"{variable} is {written!r:.60}.", f"Give a number of {of_what} above 0, or unset it.")

@@ -7,6 +7,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from llmhelper.cache.served import ServedCache
@@ -18,6 +19,7 @@ from llmhelper.server.api import ServerApi
 from llmhelper.server.death import Death, death_of, oom_kills
 from llmhelper.server.process import ProcessId, family_of, mark_of, marked_by, spawn_server
 from llmhelper.supervisor.board import Board
+from llmhelper.supervisor.front import Front
 from llmhelper.supervisor.journal import Journal
 from llmhelper.supervisor.launch import Launch
 from llmhelper.supervisor.monitor import Monitor
@@ -42,6 +44,7 @@ class Run:
         board: Board,
         journal: Journal,
         monitor: Monitor,
+        front: Front,
         report: Callable[["Run", Death | None], None],
     ) -> None:
         self.launch, self._board, self._journal, self._report = launch, board, journal, report
@@ -50,7 +53,8 @@ class Run:
         self._api = ServerApi(launch.url, launch.current_key(), self.ledger)
         self._gauge = Gauge(self._api, self._log, launch.cache.plan, monitor.meters)
         cache = ServedCache(self._api, launch.cache, self._log, self.ledger.client_requests, self.ledger.read_speed)
-        self.tending = Tending(launch, cache, journal, self._update, monitor.events)
+        self.tending = _tending_for(launch)(launch, cache, self.ledger, journal, self._update, monitor.events)
+        self._front = front
         self._last_words: deque[str] = deque(maxlen=_LAST_WORDS)
         self._process: ProcessId | None = None
         self._watchdog: Watchdog | None = None
@@ -64,7 +68,9 @@ class Run:
         self._journal.note(f"starting profile {record.status.profile!r} at {launch.url}")
         watcher("Loading the model")
         try:
-            check_can_listen(record.host, record.port)
+            self._front.adopt(launch)
+            if not launch.profile.gateway:
+                check_can_listen(record.host, record.port)
             for leftover in private_folder(launch.cache.exchange).glob("*.transit"):
                 leftover.unlink()
             kills_before, environment = oom_kills(), launch.environment | mark_of(record.supervisor)
@@ -86,7 +92,13 @@ class Run:
     def load(self) -> Load | None:
         if self._is_loading or self._over.is_set() or not self._watchdog:
             return None
-        return self._gauge.load(self._watchdog.family or family_of(self._process))
+        load, steering = self._gauge.load(self._watchdog.family or family_of(self._process)), self.tending.steering
+        if steering is None:
+            return load
+        # One that has a slot and is being prepared is not waiting.
+        waiting = max(0, self._front.requests_waiting - steering.seating.preparing)
+        memory = load.memory_bytes + steering.catalog.memory.used
+        return replace(load, queue=(load.queue or 0) + waiting, memory_bytes=memory)
 
     def progress_to(self, watcher: Progress) -> Progress:
         def progress(activity: str, fraction: float | None = None) -> None:
@@ -115,14 +127,21 @@ class Run:
             self._process.end(grace_s)
         for stray in marked_by(self._board.record.supervisor):
             stray.end(grace_s)
+        self.tending.after_server(self._board.progress)
 
     def _is_stopped(self) -> bool:
         return self._watchdog is not None and self._watchdog.is_stopped
 
+    def _can_answer(self) -> bool:
+        return self._process is not None and self._process.alive and not self._is_stopped()
+
     def _drain(self, drain_s: float, is_hurried: Callable[[], bool]) -> bool:
         """False if the server does not answer."""
         deadline, first, answers = time.monotonic() + drain_s, None, False
-        while self._process and self._process.alive and not self._is_stopped():
+        while self._can_answer() and self._front.requests_inside and time.monotonic() < deadline and not is_hurried():
+            self._board.progress(f"Waiting for {self._front.requests_inside} running request(s)")
+            time.sleep(0.02)
+        while self._can_answer():
             with contextlib.suppress(LlmhelperError):
                 answers = False
                 running = {each.task for each in self._api.slots(timeout_s=5) if each.busy}
@@ -198,6 +217,17 @@ class Run:
                 if not self._over.wait(SERVER_GRACE_S):
                     self._report(self, Death(error.message))
                 return
+            if self.launch.cache.plan.steered and not self.tending.steering:  # and the server has no cache of its own
+                self._report(self, Death(f"The gateway cannot manage this server's slots. {error.message}"))
+                return
         self._report(self, None)
         while not self._over.wait(min(1, self.launch.patience.idle_s / 2)):
             self.tending.keep_warm()
+
+
+def _tending_for(launch: Launch) -> type[Tending]:
+    if not launch.cache.plan.steered:
+        return Tending
+    from llmhelper.supervisor.steered import SteeredTending
+
+    return SteeredTending

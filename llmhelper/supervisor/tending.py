@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from datetime import date
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llmhelper.cache import keeping
 from llmhelper.cache.bodies import Body
@@ -23,14 +23,25 @@ from llmhelper.progress import Progress, silent
 from llmhelper.supervisor.journal import Journal
 from llmhelper.supervisor.launch import Launch
 from llmhelper.supervisor.patience import SERVER_GRACE_S
+from llmhelper.telemetry.ledger import Ledger
+
+if TYPE_CHECKING:
+    from llmhelper.gateway.steering import Steering
 
 
 class Tending:
     def __init__(
-        self, launch: Launch, cache: ServedCache, journal: Journal, update: Callable[..., None], events: Counter[str]
+        self,
+        launch: Launch,
+        cache: ServedCache,
+        ledger: Ledger,
+        journal: Journal,
+        update: Callable[..., None],
+        events: Counter[str],
     ) -> None:
         """`update` changes the server's status."""
-        self._events = events
+        self._events, self._ledger = events, ledger
+        self.steering: Steering | None = None
         self._launch, self._cache, self._journal, self._update = launch, cache, journal, update
         status = launch.record.status
         self._warmer, self._conversations = Warmer(cache), Conversations(cache, status.name, status.profile or "")
@@ -95,6 +106,9 @@ class Tending:
             self._journal.note(f"the conversations were not saved: {error}")
         finally:
             self._lock.release()
+
+    def after_server(self, progress: Progress) -> None:
+        """Once the server has ended, however it did."""
 
     def keep_warm(self) -> None:
         """Call it every second or so. Only clients' traffic ever leads to a request."""

@@ -86,6 +86,10 @@ class _Metrics:
         firing = {alert.name for alert in status.alerts}
         alerts = {(rule.name,): rule.name in firing for rule in RULES}
         yield self._gauge("alert", "1 while `llmhelper status` shows this alert.", alerts, "name")
+        if gateway := status.gateway:
+            yield self._gauge("held_requests", "Requests that wait for a server to start.", gateway.held_requests)
+            stored = {("memory",): gateway.memory_bytes, ("disk",): gateway.disk_bytes}
+            yield self._gauge("snapshot_bytes", "The gateway's snapshots.", stored, "place")
         if memory := status.memory:
             yield self._gauge("memory_planned_bytes", "The plan's peak on the host.", memory.peak_host_mib * MIB)
             yield self._gauge("cache_limit_bytes", "The memory given to the cache.", memory.cache_ram_mib * MIB)

@@ -1,20 +1,44 @@
 """Tell the clients' requests from llmhelper's own, in one server's log."""
 
 import contextlib
+import math
 import threading
+import time
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 from llmhelper.server.log import Finished, ServerLog
 from llmhelper.server.own import OwnRequest, OwnUse
+from llmhelper.server.usage import Usage
 from llmhelper.status import Reuse
 from llmhelper.telemetry.history import History
 from llmhelper.traffic import Served
 
 _REMEMBERED = 256
 # Without the prompts, a miss is a request that read most of itself, and enough to be felt.
-_LEAST_MISS = 256
+LEAST_MISS = 256
+# The log's lines come a moment after the server's answer.
+_LOG_LAG_S = 2
+
+
+@dataclass(eq=False)
+class Expected:
+    """What the gateway knows of a request that it has sent to a slot, and the log does not."""
+
+    at_hand: int
+    """The tokens that should need no reading."""
+    read_before: int = 0
+    """By the gateway, on this request's behalf. The server takes them for reused."""
+    reason: str = ""
+    """Empty unless it is a miss."""
+    waited_s: float = 0
+    on_logged: Callable[[Usage], None] = lambda usage: None
+    sent_at: float = field(default_factory=time.monotonic)
+    ended_at: float = math.inf
+
+    def conclude(self, was_refused: bool) -> None:
+        self.ended_at = -math.inf if was_refused else time.monotonic()
 
 
 class Ledger(OwnUse):
@@ -32,6 +56,14 @@ class Ledger(OwnUse):
         self._undecided: list[tuple[Finished, list[OwnRequest]]] = []
         self.log = ServerLog(self._logged)
         self.totals = Reuse()
+        self._expected: dict[int, list[Expected]] = {}
+        self.on_unexpected: Callable[[int], None] = lambda slot: None
+        """Hears of each slot that has served a request which nobody announced."""
+
+    def expect(self, slot: int, expected: Expected) -> None:
+        with self._lock:
+            expected.sent_at = time.monotonic()
+            self._expected[slot] = [*self._expected.get(slot, [])[-3:], expected]
 
     def client_requests(self) -> int:
         with self._lock:
@@ -92,17 +124,33 @@ class Ledger(OwnUse):
         self._history.add(served)
 
     def _served(self, finished: Finished) -> Served:
-        served, usage = Served(self._history.now(), finished.slot), finished.usage
+        served, usage, expected = Served(self._history.now(), finished.slot), finished.usage, self._claim(finished)
         if usage is None:
             return served
+        if expected is None:
+            self.on_unexpected(finished.slot)
+            served = replace(served, miss=usage.read >= max(LEAST_MISS, usage.reused))
+        else:
+            expected.on_logged(usage)
+            read = min(usage.prompt, usage.read + expected.read_before)
+            usage = Usage(usage.prompt - read, read)
+            fell_back = "the server went back further than its slot should have needed"
+            reason = expected.reason or (fell_back if expected.at_hand - usage.reused >= LEAST_MISS else None)
+            served = replace(served, miss=bool(reason), reason=reason)
         return replace(
             served,
             reused_tokens=usage.reused,
             read_tokens=usage.read,
-            first_token_seconds=finished.read_s,
+            first_token_seconds=round(finished.read_s + (expected.waited_s if expected else 0), 4),
             saved_seconds=self._seconds_to_read(usage.reused),
-            miss=usage.read >= max(_LEAST_MISS, usage.reused),
         )
+
+    def _claim(self, finished: Finished) -> Expected | None:
+        """The last that was sent to this slot before the request began."""
+        waiting = self._expected.get(finished.slot, [])
+        self._expected[finished.slot] = [each for each in waiting if each.sent_at > finished.began_at]
+        sent = [each for each in waiting if each.sent_at <= finished.began_at < each.ended_at + _LOG_LAG_S]
+        return sent[-1] if sent else None
 
     def _seconds_to_read(self, tokens: int) -> float | None:
         speed = self.read_speed()

@@ -1,0 +1,73 @@
+"""Where requests wait while there is no server to take them. Its methods run on the gateway's event loop."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from llmhelper.gateway.steering import Steering
+
+# A server's death reaches the door within this time.
+_NOTICE_S = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Backend:
+    origin: str
+    api_prefix: str = ""
+    steering: "Steering | None" = None
+
+
+class TurnedAwayError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status, self.message = status, message
+
+
+class Door:
+    def __init__(self) -> None:
+        self.backend: Backend | None = None
+        self.most_held, self.hold_s = 0, 0.0
+        self.held = self.inside = 0
+        self._refusal: str | None = None
+        self._changed = asyncio.Event()
+
+    def set(self, backend: Backend | None, refusal: str | None = None) -> None:
+        """With neither, requests are held."""
+        self.backend, self._refusal = backend, refusal
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def enter(self, arrived_at: float) -> Backend:
+        """Follow it with `leave`."""
+        if self.backend is None and self._refusal is None:
+            await self._hold(arrived_at)
+        if self.backend is None:
+            raise TurnedAwayError(503, self._refusal or "")
+        self.inside += 1
+        return self.backend
+
+    def leave(self) -> None:
+        self.inside -= 1
+
+    async def closes_on(self, backend: Backend) -> bool:
+        """For a request that could not reach it: whether it has indeed gone."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_NOTICE_S):
+                while self.backend is backend:
+                    await self._changed.wait()
+        return self.backend is not backend
+
+    async def _hold(self, arrived_at: float) -> None:
+        if self.held >= self.most_held:
+            raise TurnedAwayError(503, f"The server is starting, and {self.held} requests wait for it already.")
+        self.held += 1
+        try:
+            async with asyncio.timeout_at(arrived_at + self.hold_s):
+                while self.backend is None and self._refusal is None:
+                    await self._changed.wait()
+        except TimeoutError:
+            raise TurnedAwayError(503, f"The server was not ready within {self.hold_s:g} s.") from None
+        finally:
+            self.held -= 1

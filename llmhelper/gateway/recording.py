@@ -1,0 +1,53 @@
+"""Make a warm-up body of a real client's first request."""
+
+import json
+import threading
+import time
+
+from llmhelper.cache.conversion import MALFORMED, Json
+from llmhelper.cache.dialects import Dialect
+from llmhelper.cache.prompts import SETTINGS
+from llmhelper.gateway.asking import dialect_at
+
+# Some clients ask for a chat's title first, in a small request with no tools.
+_GRACE_S = 5
+# All else may identify a person or a session, and none of it reaches the prompt.
+_KEPT = ("model", "system", "instructions", "tools", *SETTINGS)
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self._seen = threading.Condition()
+        self._bodies: list[Json] = []
+
+    def see(self, route: str, body: bytes) -> None:
+        if dialect := dialect_at(route):
+            try:
+                kept = without_own_words(dialect, json.loads(body))
+            except (*MALFORMED, RecursionError):
+                return
+            with self._seen:
+                self._bodies.append(kept)
+                self._seen.notify_all()
+
+    def wait(self, timeout_s: float) -> Json | None:
+        """The first request with tools; failing that, the longest of those that came together."""
+        with self._seen:
+            deadline = time.monotonic() + timeout_s
+            # In steps, since Windows delivers no Ctrl-C during a wait.
+            while not self._seen.wait_for(lambda: self._bodies, min(1, timeout_s)) and time.monotonic() < deadline:
+                pass
+            if self._bodies:
+                self._seen.wait_for(lambda: any(body.get("tools") for body in self._bodies), _GRACE_S)
+            return max(self._bodies, key=lambda body: (bool(body.get("tools")), len(json.dumps(body))), default=None)
+
+
+def without_own_words(dialect: Dialect, request: Json) -> Json:
+    """The tools, the settings and the system text. From the first user message on, all is left out."""
+    opening = []
+    for turn in dialect.turns(request):
+        if turn.get("role") not in ("system", "developer"):
+            break
+        opening.append({"role": turn["role"], "content": turn["content"]})
+    turns = {dialect.turns_key: [*opening, {"role": "user", "content": "Hello"}], dialect.limit_key: 16}
+    return {key: value for key, value in request.items() if key in _KEPT} | turns

@@ -1,0 +1,85 @@
+"""The gateway as the supervisor sees it. Until a profile asks for one, every method does nothing."""
+
+from typing import TYPE_CHECKING, Any
+
+from llmhelper.errors import LlmhelperError
+from llmhelper.status import GatewayStatus
+from llmhelper.supervisor.launch import Launch
+
+if TYPE_CHECKING:
+    from llmhelper.gateway.listener import Listener
+    from llmhelper.gateway.steering import Steering
+
+
+class Front:
+    def __init__(self) -> None:
+        self._listener: Listener | None = None
+        self._is_wanted = False
+
+    @property
+    def requests_inside(self) -> int:
+        """Those that were let through to the server, or wait for one of its slots."""
+        return self._listener.door.inside if self._listener else 0
+
+    @property
+    def requests_waiting(self) -> int:
+        return self._listener.proxy.unsteered if self._listener else 0
+
+    def adopt(self, launch: Launch) -> None:
+        """Listen for this launch, or leave its port to its server. Raises OSError if the port is taken."""
+        self._is_wanted = launch.profile.gateway
+        if self._is_wanted and not self._listener:
+            from llmhelper.gateway.listener import Listener
+
+            self._listener = Listener()
+        if self._listener:
+            door, patience = self._listener.door, launch.patience
+            door.most_held, door.hold_s = patience.most_held, patience.hold_s
+            self._listener.listen((launch.record.host, launch.record.port) if self._is_wanted else None)
+
+    def hold(self) -> None:
+        if self._listener:
+            self._listener.hold()
+
+    def open(self, launch: Launch, steering: "Steering | None") -> None:
+        """After a switch to a profile with no gateway, this still serves those who were held or are connected."""
+        if self._listener:
+            from llmhelper.gateway.door import Backend
+
+            self._listener.open(Backend(launch.url.removesuffix(launch.api_prefix), launch.api_prefix, steering))
+
+    def refuse(self, why: str) -> None:
+        if self._listener:
+            self._listener.refuse(why)
+
+    def close(self) -> None:
+        if self._listener:
+            self._listener.close()
+
+    def record(self, timeout_s: float) -> dict[str, Any] | None:
+        if not (self._listener and self._is_wanted):
+            raise LlmhelperError("This server has no gateway.", "Run the command again.")
+        from llmhelper.gateway.recording import Recorder
+
+        recorder, taps = Recorder(), self._listener.proxy.taps
+        taps.append(recorder.see)
+        try:
+            return recorder.wait(timeout_s)
+        finally:
+            taps.remove(recorder.see)
+
+    def status(self, steering: "Steering | None") -> GatewayStatus | None:
+        if not (self._listener and self._is_wanted):
+            return None
+        if steering is None:
+            return GatewayStatus(self._listener.door.held)
+        catalog = steering.catalog
+        in_memory = catalog.memory.used
+        return GatewayStatus(
+            held_requests=self._listener.door.held,
+            steers=True,
+            snapshots=len(catalog.entries),
+            memory_bytes=in_memory,
+            disk_bytes=max(0, sum(entry.size for entry in catalog.entries) - in_memory),
+            written_today_bytes=catalog.allowance.used(),
+        )
