@@ -152,6 +152,7 @@ class Status:
     recent_requests: list[Served] = field(default_factory=list)
     """The newest first. They outlast a restart."""
     read_tokens_per_second: float | None = None
+    needs_key: bool = False
     metrics_url: str | None = None
     gateway: GatewayStatus | None = None
 

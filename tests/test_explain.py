@@ -8,13 +8,7 @@ import pytest
 from llmhelper.cache.causes import find_cause
 from llmhelper.cache.prompts import Prompt
 from tests.support.models import each_kind
-from tests.support.workload import ROUTES, agent_turns, chat, in_dialect, prose, small_chat, with_turn
-
-
-def with_tool(body, at, name="find_tools"):
-    tools = list(body["tools"])
-    tools.insert(at, {"type": "function", "function": tools[0]["function"] | {"name": name}})
-    return body | {"tools": tools}
+from tests.support.workload import ROUTES, agent_turns, chat, in_dialect, prose, small_chat, with_tool, with_turn
 
 
 def explain(workspace, first, second):

@@ -4,7 +4,19 @@ from typing import Annotated
 
 import typer
 
-from llmhelper.cli import builds, doctor, explain, inspect, lifecycle, observe, profiles, service, slots, warmup
+from llmhelper.cli import (
+    builds,
+    connect,
+    doctor,
+    explain,
+    inspect,
+    lifecycle,
+    observe,
+    profiles,
+    service,
+    slots,
+    warmup,
+)
 
 app = typer.Typer(
     help="Run stock llama-server so that no chat pays twice for the same prompt prefix.",
@@ -14,7 +26,7 @@ app = typer.Typer(
 )
 for command in (
     *(lifecycle.start, lifecycle.stop, lifecycle.restart, lifecycle.switch),
-    *(observe.status, observe.panel, observe.logs, explain.explain, inspect.inspect, doctor.doctor),
+    *(observe.status, observe.panel, observe.logs, explain.explain, connect.connect, inspect.inspect, doctor.doctor),
 ):
     app.command()(command)
 app.add_typer(builds.app, name="builds")

@@ -1,4 +1,4 @@
-"""`warmup run`."""
+"""`warmup run` and `warmup record`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,11 +10,13 @@ from llmhelper.cli.options import DEFAULT_NAME, Json, Name, server_named
 from llmhelper.cli.output import line, reporting
 from llmhelper.cli.views import prefixes_view, warnings_view
 from llmhelper.errors import BadInputError
+from llmhelper.text import counted
 
 if TYPE_CHECKING:
+    from llmhelper.operations.record import Recorded
     from llmhelper.operations.warmup import WarmupReport
 
-app = typer.Typer(help="Warm prefixes on demand.", no_args_is_help=True)
+app = typer.Typer(help="Warm prefixes on demand, and record them from clients.", no_args_is_help=True)
 
 
 @app.command()
@@ -41,6 +43,37 @@ def run(
         output.result(report, _report_view)
     if not report.passed:
         raise typer.Exit(1)
+
+
+@app.command()
+def record(
+    file: Annotated[Path, typer.Argument(help="The warm-up file to write.")] = Path("warmup.json"),
+    port: Annotated[
+        int | None,
+        typer.Option("--port", min=1, max=65535, help="Listen here.", show_default="the gateway's, or a free one"),
+    ] = None,
+    timeout: Annotated[
+        int, typer.Option("--timeout", min=1, max=86400, metavar="SECONDS", help="How long to wait.")
+    ] = 600,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    name: Name = DEFAULT_NAME,
+    as_json: Json = False,
+) -> None:
+    """Write a warm-up file from the next chat that a client sends, leaving out the user's words.
+
+    Example: llmhelper warmup record agent.json
+    """
+    with reporting(as_json) as output:
+        from llmhelper.operations.record import record
+
+        output.result(record(server_named(name), file, port, timeout, force, output.progress), _recorded_view)
+
+
+def _recorded_view(recorded: "Recorded") -> list[Text]:
+    return [
+        line("Wrote ", (recorded.path, "bold"), f": the system text and {counted(recorded.tools, 'tool')}."),
+        line("Read it before you share it, and add it to the profile's `warmup`."),
+    ]
 
 
 def _report_view(report: "WarmupReport") -> list[Text]:

@@ -14,7 +14,8 @@ _NOTICE_S = 3
 
 @dataclass(frozen=True, eq=False)
 class Backend:
-    origin: str
+    origin: str | None
+    """None while requests are only being recorded."""
     api_prefix: str = ""
     steering: "Steering | None" = None
 

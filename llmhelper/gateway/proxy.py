@@ -24,7 +24,7 @@ _ATTEMPTS = 3
 _HOP_BY_HOP = frozenset(
     ("connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "trailer", "transfer-encoding")
 ) | {"upgrade", "expect"}
-_ERROR_TYPES = {403: "permission_error", 413: "invalid_request_error", 502: "server_error", 503: "unavailable_error"}
+_ERROR_TYPES = {403: "permission_error", 502: "server_error", 503: "unavailable_error"}
 
 Tap = Callable[[str, bytes], None]
 
@@ -68,7 +68,11 @@ class Proxy:
             async with self._body_of(request) as body:
                 return await self._deliver(request, path, body)
         except TurnedAwayError as refusal:
-            error = {"code": refusal.status, "message": refusal.message, "type": _ERROR_TYPES.get(refusal.status)}
+            error = {
+                "code": refusal.status,
+                "message": refusal.message,
+                "type": _ERROR_TYPES.get(refusal.status, "invalid_request_error"),
+            }
             retry = {"Retry-After": "5"} if refusal.status == 503 else None
             return web.json_response({"error": error}, status=refusal.status, headers=retry)
 
@@ -95,6 +99,9 @@ class Proxy:
             backend = await self._door.enter(arrived_at)
             route = path.removeprefix(backend.api_prefix)
             try:
+                if backend.origin is None:
+                    self._show(route, body)
+                    raise TurnedAwayError(400, "llmhelper is recording this request. No server runs to answer it.")
                 passage = Passage(body)
                 if backend.steering and request.method == "POST" and takes_slot(route):
                     passage = await self._steered(backend.steering, Job(arrived_at=arrived_at), route, body, request)
@@ -130,7 +137,7 @@ class Proxy:
     async def _relay(
         self, request: web.Request, backend: Backend, passage: Passage, on_accepted: Callable[[], None]
     ) -> web.StreamResponse:
-        url = URL(backend.origin + request.rel_url.raw_path_qs, encoded=True)
+        url = URL(f"{backend.origin}{request.rel_url.raw_path_qs}", encoded=True)
         headers = [(name, value) for name, value in _end_to_end(request.headers) if name.lower() != "content-length"]
         answered: bool | None = None
         response = web.StreamResponse()

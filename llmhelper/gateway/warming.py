@@ -21,6 +21,9 @@ from llmhelper.server.api import RefusedError
 from llmhelper.server.usage import Usage
 from llmhelper.status import Method, PrefixStatus
 
+# A damaged snapshot shows only when it is restored, and is then made again.
+_TRIES = 3
+
 
 class SteeredWarmer:
     def __init__(self, cache: ServedCache, steering: Steering, warmer: Warmer) -> None:
@@ -35,9 +38,13 @@ class SteeredWarmer:
         self._pinned, attempts = [], list(map(self._warmer.attempt, found.prefixes))
         for attempt in (each for each in attempts if each.refusal is None):
             with attempt.noting_refusal():
-                attempt.method = self._store(attempt, progress)
-                progress("Measuring reuse")
-                attempt.measured(self._prove(attempt.prefix))
+                for _ in range(_TRIES):
+                    attempt.method = self._store(attempt, progress)
+                    progress("Measuring reuse")
+                    attempt.measured(self._prove(attempt.prefix))
+                    if not self.has_lost_some():
+                        break
+                    self._pinned = list(filter(self._catalog.is_there, self._pinned))
         statuses = [self._warmer.report(attempt, prefix_count=1) for attempt in attempts]
         return Warming(found, statuses + found.unusable + self.learnt(), found.warnings)
 

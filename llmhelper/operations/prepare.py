@@ -137,6 +137,7 @@ def make_launch(server: ManagedServer, request: Request, prepared: Prepared, pro
         memory=plan.memory,
         try_command=_try_command(url, inputs),
         warnings=prepared.warnings,
+        needs_key=inputs.api_key is not None,
         metrics_url=url_of(profile.metrics_host, profile.metrics_port, "/metrics") if profile.metrics_port else None,
     )
     return Launch(

@@ -44,7 +44,7 @@ class Client:
         """A chat whose answer has no end. Leaving the block hangs up."""
         url, endless = self.http.base_url, body | {"stream": True, "max_tokens": -1, "ignore_eos": True}
         with contextlib.closing(http.client.HTTPConnection(url.host, url.port, timeout=120)) as connection:
-            connection.request("POST", ROUTES["chat"], json.dumps(endless), {"Content-Type": "application/json"})
+            connection.request("POST", ROUTES["chat"], json.dumps(endless), dict(self.http.headers))
             yield connection
 
     @contextlib.contextmanager
@@ -79,6 +79,12 @@ class Client:
 
     def tokens_read(self):
         return int(float(re.search(r"^llamacpp:prompt_tokens_total (\S+)", self.get("/metrics").text, re.M)[1]))
+
+    def reading_for(self, body, dialect="chat"):
+        """The tokens that the server reads while this request waits. Its reply leaves out a gateway's share."""
+        before = self.tokens_read()
+        self.ask(body, dialect)
+        return self.tokens_read() - before
 
     def log_probabilities(self, body):
         """The likeliest first tokens of the answer, and how much of the prompt was reused for it."""

@@ -71,6 +71,12 @@ def in_dialect(dialect, body):
     return body
 
 
+def with_tool(body, at, name="find_tools"):
+    tools = list(body["tools"])
+    tools.insert(at, {"type": "function", "function": tools[0]["function"] | {"name": name}})
+    return body | {"tools": tools}
+
+
 def with_turn(body, answer, question):
     turn = [{"role": "assistant", "content": answer}, {"role": "user", "content": question}]
     return body | {"messages": body["messages"] + turn}

@@ -1,0 +1,46 @@
+"""`connect`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from llmhelper.cli.options import DEFAULT_NAME, Json, Name, server_named
+from llmhelper.cli.output import line, reporting
+
+if TYPE_CHECKING:
+    from llmhelper.operations.connect import Connection
+
+
+def _clients() -> list[str]:
+    from llmhelper.operations.connect import CLIENTS
+
+    return list(CLIENTS)
+
+
+def connect(
+    client: Annotated[
+        str, typer.Argument(help="opencode, codex, claude-code, pi, aider or qwen-code.", autocompletion=_clients)
+    ],
+    url: Annotated[
+        str | None, typer.Option("--url", help="The address as clients see it.", show_default="the server's")
+    ] = None,
+    name: Name = DEFAULT_NAME,
+    as_json: Json = False,
+) -> None:
+    """Print the settings that point a coding agent at the server.
+
+    Example: llmhelper connect opencode --url http://studio.lan:8080
+    """
+    with reporting(as_json) as output:
+        from llmhelper.operations.connect import connect
+
+        output.result(connect(server_named(name), client, url), _view)
+
+
+def _view(connection: "Connection") -> list[Text]:
+    lines = []
+    for file in connection.files:
+        lines += [line((f"# In {file.path}:", "dim")), *map(line, file.content.splitlines()), line()]
+    lines += [line(("# In the shell:", "dim")), *map(line, [*connection.shell_lines, connection.command])]
+    return lines + [line((f"# {note}", "dim")) for note in connection.notes]

@@ -1,0 +1,182 @@
+"""The settings that point a coding agent at the server, with those that help it reuse its prefix."""
+
+import json
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from llmhelper.errors import BadInputError, LlmhelperError
+from llmhelper.profile.values import suggestion
+from llmhelper.supervisor.client import ManagedServer
+
+KEY_VARIABLE = "LLMHELPER_API_KEY"
+# The server answers with its one model whatever is named, so settings outlast a switch.
+_MODEL = "llmhelper"
+_DEFAULT_CONTEXT = 32768
+
+
+@dataclass(frozen=True)
+class SettingsFile:
+    path: str
+    content: str
+
+
+@dataclass(frozen=True)
+class Connection:
+    client: str
+    url: str
+    command: str
+    files: list[SettingsFile] = field(default_factory=list)
+    environment: dict[str, str] = field(default_factory=dict)
+    key_variable: str | None = None
+    """The variable that must hold the API key, if the server asks for one. No key is ever printed."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def shell_lines(self) -> list[str]:
+        exports = [f"export {name}={shlex.quote(value)}" for name, value in self.environment.items()]
+        return exports + ([f'export {self.key_variable}="$KEY"'] if self.key_variable else [])
+
+
+@dataclass(frozen=True)
+class _Server:
+    url: str
+    context: int
+    has_key: bool
+
+    @property
+    def longest_answer(self) -> int:
+        return min(self.context // 4, 16384)
+
+    def keyed(self, variable: str, **others: str) -> tuple[dict[str, str], str | None]:
+        """Some clients will not start without a key, so they get a word in its place."""
+        return (others, variable) if self.has_key else (others | {variable: "none"}, None)
+
+
+def connect(server: ManagedServer, client: str, url: str | None) -> Connection:
+    name = _ALIASES.get(client.lower(), client.lower())
+    if name not in CLIENTS:
+        close = suggestion(name, CLIENTS)
+        raise BadInputError(
+            f"There are no settings for {client!r:.60}.",
+            f"Did you mean `{close}`?" if close else f"The clients are {', '.join(CLIENTS)}.",
+        )
+    status = server.status()
+    if url is not None and not _is_url(url):
+        raise BadInputError(f"--url is {url!r:.80}.", "Give the server's address, such as http://studio.lan:8080.")
+    if not (address := url or status.url):
+        raise LlmhelperError("No server has been started.", "Run `llmhelper start PROFILE`, or give `--url`.")
+    address = address.rstrip("/").removesuffix("/v1")
+    return CLIENTS[name](_Server(address, status.context or _DEFAULT_CONTEXT, status.needs_key))
+
+
+def _is_url(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and text.isprintable() and parts.port != 0
+    except ValueError:
+        return False
+
+
+def _json_file(path: str, document: object) -> SettingsFile:
+    return SettingsFile(path, json.dumps(document, indent=2) + "\n")
+
+
+def _opencode(server: _Server) -> Connection:
+    key = {"apiKey": f"{{env:{KEY_VARIABLE}}}"} if server.has_key else {}
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "options": {"baseURL": f"{server.url}/v1"} | key,
+        "models": {_MODEL: {"limit": {"context": server.context, "output": server.longest_answer}}},
+    }
+    settings = {"provider": {"llmhelper": provider}, "model": f"llmhelper/{_MODEL}", "compaction": {"prune": False}}
+    return Connection(
+        "opencode",
+        server.url,
+        "opencode",
+        [_json_file("~/.config/opencode/opencode.json", settings)],
+        key_variable=KEY_VARIABLE if server.has_key else None,
+        notes=["`prune` would clear old tool results, and all after them would be read again."],
+    )
+
+
+def _codex(server: _Server) -> Connection:
+    lines = [
+        f'model = "{_MODEL}"',
+        'model_provider = "llmhelper"',
+        f"model_context_window = {server.context}",
+        'web_search = "disabled"',
+        "",
+        "[model_providers.llmhelper]",
+        'name = "llmhelper"',
+        f"base_url = {json.dumps(server.url + '/v1', ensure_ascii=False)}",
+        'wire_api = "responses"',
+        *([f'env_key = "{KEY_VARIABLE}"'] if server.has_key else []),
+    ]
+    return Connection(
+        "codex",
+        server.url,
+        "codex",
+        [SettingsFile("~/.codex/config.toml", "\n".join(lines) + "\n")],
+        key_variable=KEY_VARIABLE if server.has_key else None,
+        notes=["Codex sends a second system message, which some templates refuse; `llmhelper inspect` says if so."],
+    )
+
+
+def _claude_code(server: _Server) -> Connection:
+    settings = {
+        "ANTHROPIC_BASE_URL": server.url,
+        "ANTHROPIC_MODEL": _MODEL,
+        "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    }
+    notes = [
+        "The attribution header changes the prompt's first line, which would defeat all reuse.",
+        "Its first request has about 29,000 tokens, so give the profile a `context` of 64k or more.",
+    ]
+    return Connection("claude-code", server.url, "claude", [], *server.keyed("ANTHROPIC_AUTH_TOKEN", **settings), notes)
+
+
+def _pi(server: _Server) -> Connection:
+    provider = {
+        "baseUrl": f"{server.url}/v1",
+        "api": "openai-completions",
+        "apiKey": KEY_VARIABLE if server.has_key else "none",
+        "compat": {"supportsDeveloperRole": False},
+        "models": [{"id": _MODEL, "contextWindow": server.context, "maxTokens": server.longest_answer}],
+    }
+    return Connection(
+        "pi",
+        server.url,
+        f"pi --provider llmhelper --model {_MODEL}",
+        [_json_file("~/.pi/agent/models.json", {"providers": {"llmhelper": provider}})],
+        key_variable=KEY_VARIABLE if server.has_key else None,
+    )
+
+
+def _aider(server: _Server) -> Connection:
+    return Connection(
+        "aider",
+        server.url,
+        f"aider --model openai/{_MODEL} --map-refresh files",
+        [],
+        *server.keyed("OPENAI_API_KEY", OPENAI_API_BASE=f"{server.url}/v1"),
+        ["`--map-refresh files` keeps the repository map, which comes early, from changing with each message."],
+    )
+
+
+def _qwen_code(server: _Server) -> Connection:
+    settings = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_MODEL": _MODEL}
+    return Connection("qwen-code", server.url, "qwen", [], *server.keyed("OPENAI_API_KEY", **settings))
+
+
+CLIENTS: dict[str, Callable[[_Server], Connection]] = {
+    "opencode": _opencode,
+    "codex": _codex,
+    "claude-code": _claude_code,
+    "pi": _pi,
+    "aider": _aider,
+    "qwen-code": _qwen_code,
+}
+_ALIASES = {"claude": "claude-code", "claude code": "claude-code", "qwen": "qwen-code"}

@@ -1,0 +1,77 @@
+"""Write a warm-up file from a real client's first request."""
+
+import json
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from llmhelper.cache.conversion import Json
+from llmhelper.cache.dialects import dialect_of
+from llmhelper.errors import BadInputError, LlmhelperError
+from llmhelper.files import replacing
+from llmhelper.progress import Progress
+from llmhelper.server.address import check_can_listen, free_port, url_of
+from llmhelper.status import Status
+from llmhelper.supervisor.client import ManagedServer
+
+_LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Recorded:
+    path: str
+    dialect: str
+    tools: int
+    size_bytes: int
+
+
+def record(
+    server: ManagedServer, file: Path, port: int | None, timeout_s: float, overwrite: bool, progress: Progress
+) -> Recorded:
+    """Through the gateway if there is one and no port is given, and otherwise through a listener of its own."""
+    file = file.expanduser().absolute()
+    if file.is_dir() or not file.parent.is_dir():
+        raise BadInputError(f"{file} is a folder, or its folder does not exist.", "Name a file, such as agent.json.")
+    if file.exists() and not overwrite:
+        raise BadInputError(f"{file} exists already.", "Choose another name, or add `--force`.")
+    status = server.status()
+    if status.gateway and port is None:
+        progress(f"Waiting for a client to send a chat to {status.url}")
+        body = server.ask_for("recorded", {"do": "record", "timeout_s": timeout_s})["body"]
+        return _written(file, body, timeout_s)
+    return _by_listening(status, file, port or free_port(), timeout_s, progress)
+
+
+def _by_listening(status: Status, file: Path, port: int, timeout_s: float, progress: Progress) -> Recorded:
+    from llmhelper.gateway.door import Backend
+    from llmhelper.gateway.listener import Listener
+    from llmhelper.gateway.recording import Recorder
+
+    check_can_listen(_LOOPBACK, port)
+    listener, recorder = Listener(), Recorder()
+    listener.proxy.taps.append(recorder.see)
+    served = urlsplit(status.url or "") if status.state == "ready" else None
+    try:
+        listener.open(Backend(f"http://{served.netloc}", served.path) if served else Backend(None))
+        listener.listen((_LOOPBACK, port))
+        progress(f"Point a client at {url_of(_LOOPBACK, port, served.path if served else '')} and send a chat")
+        recorded = _written(file, recorder.wait(timeout_s), timeout_s)
+        while listener.door.inside:
+            progress("Recorded. Passing on the rest of the answer")
+            time.sleep(0.1)
+        return recorded
+    finally:
+        listener.close()
+
+
+def _written(file: Path, body: Json | None, timeout_s: float) -> Recorded:
+    if body is None:
+        raise LlmhelperError(
+            f"No chat was accepted within {timeout_s:g} s.",
+            "`llmhelper connect CLIENT` prints a client's settings; `--timeout` waits longer.",
+        )
+    with replacing(file) as scratch:
+        # Half a surrogate pair is no text, and the server would have refused it.
+        scratch.write_text(json.dumps(body, indent=1, ensure_ascii=False) + "\n", encoding="utf-8", errors="replace")
+    return Recorded(str(file), dialect_of(body).name, len(body.get("tools") or []), file.stat().st_size)
