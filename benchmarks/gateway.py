@@ -21,7 +21,7 @@ from tests.support.client import bare_server
 from tests.support.workload import ROUTES, chat, prose, small_chat, with_turn
 from tests.support.workspace import Workspace
 
-TURNS, ANSWER = 30, 48
+TURNS, ANSWER = 30, 128
 
 
 def timed_turn(client, body):

@@ -54,7 +54,13 @@ def main():
         workspace = Workspace(Path(folder))
         settings = {"binary": options.binary} if options.binary else {}
         warmup = [str(path) for path in sorted(ROOT.glob("warmup/demo-*.json"))]
-        profile = {"model": str(DEMO_MODEL), "context": 4096, "memory": "4GiB", "warmup": warmup} | settings
+        profile = {
+            "model": str(DEMO_MODEL),
+            "context": 4096,
+            "memory": "4GiB",
+            "warmup": warmup,
+            "gateway": True,
+        } | settings
         try:
             workspace.run("start", workspace.write("demo.yaml", workspace.defaults | profile))
             reading = asyncio.run(draw(workspace, chat_for_a_while(workspace.client())))

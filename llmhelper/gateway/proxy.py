@@ -13,6 +13,7 @@ from yarl import URL
 from llmhelper.errors import LlmhelperError
 from llmhelper.gateway.asking import key_in, takes_slot
 from llmhelper.gateway.door import Backend, Door, TurnedAwayError
+from llmhelper.gateway.pacing import Pacer
 from llmhelper.gateway.seating import GoneError, Job
 from llmhelper.gateway.steering import Passage, Steering
 from llmhelper.units import MIB, format_size
@@ -152,9 +153,11 @@ class Proxy:
                 response.set_status(upstream.status, upstream.reason)
                 response.headers.extend(_end_to_end(upstream.headers))
                 await response.prepare(request)
-                async for chunk in upstream.content.iter_any():
-                    answered = upstream.ok
-                    await response.write(chunk)
+                with contextlib.closing(Pacer(upstream.connection and upstream.connection.transport)) as pacer:
+                    async for chunk in upstream.content.iter_any():
+                        answered = upstream.ok
+                        await response.write(chunk)
+                        pacer.passed_on(chunk)
         except aiohttp.ClientConnectorError:
             answered = False
             raise _UnreachedError from None

@@ -1,0 +1,44 @@
+"""Pass a very fast stream on a few tokens at a time.
+
+Waking for each token takes a core from a server that has no GPU, and slowed one at 140 tokens a second by 5%. So
+the kernel is told to hold such a stream back for a moment. The end of a stream wakes the gateway at once.
+"""
+
+import asyncio
+import contextlib
+import socket
+import sys
+from typing import Any
+
+_PAUSE_S = 0.05
+# The first chunks are never held, and neither is a stream that would not fill a pause with two.
+_FIRST_CHUNKS, _SLOWEST_GAP_S = 6, _PAUSE_S / 2
+_HELD_BYTES = 32768
+
+
+class Pacer:
+    def __init__(self, transport: asyncio.BaseTransport | None) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._socket: Any = transport.get_extra_info("socket") if transport and sys.platform == "linux" else None
+        self._chunks, self._last_at = 0, 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def passed_on(self, chunk: bytes) -> None:
+        now, events = self._loop.time(), chunk.count(b"\n\n")
+        is_fast = now - self._last_at < events * _SLOWEST_GAP_S
+        self._chunks, self._last_at = self._chunks + 1, now
+        if is_fast and self._socket and self._chunks > _FIRST_CHUNKS and not self._timer:
+            self._wake_at(_HELD_BYTES)
+            self._timer = self._loop.call_later(_PAUSE_S, self._resume)
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _resume(self) -> None:
+        self._timer = None
+        self._wake_at(1)
+
+    def _wake_at(self, size: int) -> None:
+        with contextlib.suppress(OSError):  # it has closed
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
