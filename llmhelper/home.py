@@ -29,6 +29,8 @@ class Home:
     state: Path
     hub_cache: Path | None
     """None leaves downloads in Hugging Face's own cache, where other tools share them."""
+    scratch: Path | None = None
+    """For a measurement's slot files, which must neither use nor evict the real ones."""
 
     @classmethod
     def at(cls, root: Path) -> Self:
@@ -59,7 +61,7 @@ class Home:
 
     @property
     def snapshots(self) -> Path:
-        return self.cache / "snapshots"
+        return (self.scratch or self.cache) / "snapshots"
 
     @property
     def memos(self) -> Path:
@@ -77,6 +79,9 @@ class Home:
     def server(self, name: str) -> Path:
         return self.servers / checked_name(name, "server")
 
+    def pool(self, name: str) -> Path:
+        return self.state / "pools" / checked_name(name, "pool")
+
     def exchange(self, name: str) -> Path:
         """The only folder where the server reads and writes slot files; on the store's file system."""
-        return self.cache / "exchange" / checked_name(name, "server")
+        return (self.scratch or self.cache) / "exchange" / checked_name(name, "server")

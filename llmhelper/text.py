@@ -15,5 +15,10 @@ def headline_of(failure: str) -> str:
     return failure.splitlines()[0].removesuffix(" Its log ends:")
 
 
+def without_web_fonts(svg: str) -> str:
+    """Rich's pictures would fetch a font from a third party whenever they are opened."""
+    return re.sub(r"@font-face \{.*?\}", "", svg, flags=re.DOTALL)
+
+
 def counted(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

@@ -8,6 +8,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 PROJECT = Path(__file__).parents[1]
 
 
@@ -15,6 +17,7 @@ def uv(*arguments):
     subprocess.run([os.environ.get("UV") or shutil.which("uv"), "--quiet", *arguments], check=True, cwd=PROJECT)
 
 
+@pytest.mark.thorough  # .ci/warmup starts the same from a wheel
 def test_the_demo_answers_from_a_wheel_in_an_empty_home(offline_workspace):
     workspace, folder = offline_workspace, offline_workspace.folder
     uv("build", "--out-dir", folder)

@@ -165,11 +165,11 @@ def test_each_miss_has_its_reason_and_prefixes_are_warm_after_a_start(workspace,
     assert [each["reason"] for each in reversed(status["recent_requests"])] == [
         "nothing like it was seen before",
         "at tool 3, `find_tools`: one tool more",
-        "in the system text: a date",
+        "in the system text, line 1: a date",
         None,
         None,
     ]
-    assert "in the system text: a date" in workspace.run("status").stdout
+    assert "line 1: a date" in workspace.run("status").stdout
 
     restarted = workspace.json("restart")
     assert restarted["warm"]

@@ -56,6 +56,9 @@ class Attempt:
             self.refusal = f"The server refused: {refusal.message}"
 
     def report(self, plan: Plan, gap: int, prefix_count: int) -> PrefixStatus:
+        return self.report_with(self._likely_cause(plan, gap, prefix_count))
+
+    def report_with(self, cause_of_a_miss: str) -> PrefixStatus:
         prefix, proof = self.prefix, self.proof
         return PrefixStatus(
             name=prefix.name,
@@ -70,7 +73,7 @@ class Attempt:
             reused_tokens=proof.reused,
             prompt_tokens=proof.prompt,
             reuse=proof.reused / proof.prompt if proof.prompt else 0.0,
-            reason=None if self.hit else self.refusal or self._likely_cause(plan, gap, prefix_count),
+            reason=None if self.hit else self.refusal or cause_of_a_miss,
         )
 
     def _likely_cause(self, plan: Plan, gap: int, prefix_count: int) -> str:

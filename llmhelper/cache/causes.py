@@ -24,7 +24,7 @@ _PATTERNS = {
     "nonce": re.compile(r"(?=[\w-]*\d)[\w-]{8,}|(?<![A-Za-z])(?=[a-fA-F]*\d)[0-9a-fA-F]{5,}"),
 }
 _CLAUDE_CODE_HEADER = "x-anthropic-billing-header"
-_NEARBY = 200
+_NEARBY, _RESUMING = 200, 20
 _MOVE_IT = "Move it to the end of the system text, or into the user's message."
 _CAUSES = {
     "same": ("", "Nothing to mend."),
@@ -134,7 +134,10 @@ def _in_messages(first: list[Json], second: list[Json], is_at_end: bool) -> Caus
         return Cause("template_rewrites", f"before the end of message {at - 1}")
     role, opening = second[at].get("role"), min(opening_length(first), opening_length(second))
     where = "in the system text" if not at and role in ("system", "developer") else f"at message {at} ({role!s:.16})"
-    volatile = _volatile(text_of(first[at]), text_of(second[at]))
+    old, new = text_of(first[at]), text_of(second[at])
+    if "\n" in new and old != new:
+        where += f", line {new.count(chr(10), 0, common_text(old, new)) + 1}"
+    volatile = _volatile(old, new)
     if at >= opening:
         is_last = at == len(first) - 1 == len(second) - 1
         return Cause("question" if is_last else "history", where)
@@ -142,7 +145,7 @@ def _in_messages(first: list[Json], second: list[Json], is_at_end: bool) -> Caus
         return Cause("history", where)  # the same answer follows, so this is the same chat
     is_question = role == "user" and at == opening - 1
     # Clients put the date and the folder at the top of the first question too. What follows is then shared.
-    if volatile and not (is_question and _shared_after(text_of(first[at]), text_of(second[at])) < _NEARBY):
+    if volatile and not (is_question and _shared_after(old, new) < _NEARBY):
         return Cause(volatile, where)
     return Cause("question" if is_question else "text", where)
 
@@ -162,7 +165,11 @@ def _volatile(first: str, second: str) -> str | None:
     def spans_parting(pattern: re.Pattern[str], text: str) -> bool:
         return any(found.start() <= at <= found.end() for found in pattern.finditer(text, start, at + _NEARBY))
 
-    return next(
-        (name for name, pattern in _PATTERNS.items() if all(spans_parting(pattern, text) for text in (first, second))),
-        None,
+    changed = (
+        name for name, pattern in _PATTERNS.items() if all(spans_parting(pattern, each) for each in (first, second))
     )
+    # Or the second has gained a few words, after which it goes on as the first does.
+    resumes = second.find(first[at : at + _RESUMING], at, at + _NEARBY) if len(first) >= at + _RESUMING else -1
+    gained = second[max(0, at - _RESUMING) : resumes] if resumes > at else ""
+    added = (name for name, pattern in _PATTERNS.items() if pattern.search(gained))
+    return next(changed, None) or next(added, None)

@@ -7,7 +7,7 @@ from llmhelper.cache.holdings import SLACK
 from llmhelper.server.api import Json, RefusedError, ServerApi
 from llmhelper.server.usage import Usage
 
-_OPENERS = ("Why", "Who", "When", "Where", "Which", "Is", "Are", "Can", "Does", "Will", "Should")
+OPENERS = ("Why", "Who", "When", "Where", "Which", "Is", "Are", "Can", "Does", "Will", "Should")
 _asked = itertools.count()
 
 
@@ -43,7 +43,7 @@ def proof_tokens(api: ServerApi, prefix: Tokens) -> Tokens:
 def _question() -> str:
     """Never the same twice: b9222 aborts on a hybrid when a prompt equals what its slot holds."""
     number = next(_asked)
-    return f"{_OPENERS[number % len(_OPENERS)]} {number // len(_OPENERS) or ''}".strip()
+    return f"{OPENERS[number % len(OPENERS)]} {number // len(OPENERS) or ''}".strip()
 
 
 def is_hit(prefix: Prefix, usage: Usage) -> bool:

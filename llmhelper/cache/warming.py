@@ -12,13 +12,13 @@ from llmhelper.cache.placing import Placer
 from llmhelper.cache.proof import prove
 from llmhelper.cache.served import ServedCache
 from llmhelper.progress import Progress
-from llmhelper.server.api import RefusedError
+from llmhelper.server.api import RefusedError, ServerApi
 from llmhelper.status import PrefixStatus
 
 # A proof, and the tokens that plant the last checkpoint, must fit after the prefix.
 _ROOM_TO_ASK = 32
 # Of two cuts this close, the deeper saves too little to be worth a snapshot or a checkpoint.
-_LEAST_GAP = 16
+LEAST_GAP = 16
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,23 @@ def failed_warming(bodies: Sequence[Body], reason: str) -> Warming:
     return Warming(Found(bodies), [not_warm(body, reason) for body in bodies], [])
 
 
+def prefixes_of(api: ServerApi, bodies: Sequence[Body], markers: Sequence[str], gap: int, least: int) -> Found:
+    """Those of more than `least` tokens."""
+    rendered, unusable = [], []
+    for body in bodies:
+        try:
+            rendered.append(render(api, body, markers))
+        except RefusedError as refusal:
+            unusable.append(not_warm(body, f"The server cannot render this body: {refusal.message}"))
+    prefixes = find_prefixes(rendered, gap)
+    too_short = [
+        f"{prefix.name} has only {len(prefix.tokens)} tokens before its question, too few to warm."
+        for prefix in prefixes
+        if len(prefix.tokens) <= least
+    ]
+    return Found(bodies, [prefix for prefix in prefixes if len(prefix.tokens) > least], unusable, too_short)
+
+
 class Warmer:
     def __init__(self, cache: ServedCache) -> None:
         self._cache, self._plan = cache, cache.plan
@@ -55,23 +72,11 @@ class Warmer:
         self._proven_at = 0, 0
         # A wider gap than the builds' own is the operator's choice, and shows as a miss.
         gap = cache.plan.checkpoint_gap if cache.needs_checkpoints else 0
-        self._gap = min(max(gap, _LEAST_GAP), FIXED_CHECKPOINT_GAP)
+        self._gap = min(max(gap, LEAST_GAP), FIXED_CHECKPOINT_GAP)
 
     def find(self, bodies: Sequence[Body]) -> Found:
-        rendered, unusable = [], []
-        for body in bodies:
-            try:
-                rendered.append(render(self._cache.api, body, self._cache.setup.markers))
-            except RefusedError as refusal:
-                unusable.append(not_warm(body, f"The server cannot render this body: {refusal.message}"))
-        prefixes = find_prefixes(rendered, self._gap)
         least = self._gap if self._cache.needs_checkpoints else 0
-        too_short = [
-            f"{prefix.name} has only {len(prefix.tokens)} tokens before its question, too few to warm."
-            for prefix in prefixes
-            if len(prefix.tokens) <= least
-        ]
-        return Found(bodies, [prefix for prefix in prefixes if len(prefix.tokens) > least], unusable, too_short)
+        return prefixes_of(self._cache.api, bodies, self._cache.setup.markers, self._gap, least)
 
     def warm(self, found: Found, progress: Progress) -> Warming:
         attempts, warnings = list(map(self.attempt, found.prefixes)), list(found.warnings)

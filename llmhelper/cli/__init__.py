@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from llmhelper.cli import (
+    bench,
     builds,
     connect,
     doctor,
@@ -12,9 +13,11 @@ from llmhelper.cli import (
     inspect,
     lifecycle,
     observe,
+    pool,
     profiles,
     service,
     slots,
+    tune,
     warmup,
 )
 
@@ -27,6 +30,7 @@ app = typer.Typer(
 for command in (
     *(lifecycle.start, lifecycle.stop, lifecycle.restart, lifecycle.switch),
     *(observe.status, observe.panel, observe.logs, explain.explain, connect.connect, inspect.inspect, doctor.doctor),
+    *(bench.bench, tune.tune),
 ):
     app.command()(command)
 app.add_typer(builds.app, name="builds")
@@ -34,6 +38,7 @@ app.add_typer(warmup.app, name="warmup")
 app.add_typer(slots.app, name="slots")
 app.add_typer(service.app, name="service")
 app.add_typer(profiles.app, name="profiles")
+app.add_typer(pool.app, name="pool")
 
 
 def _print_version(wanted: bool) -> None:

@@ -7,7 +7,7 @@ import typer
 from rich.text import Text
 
 from llmhelper.cli.bars import budget_view
-from llmhelper.cli.options import DEFAULT_NAME, Json, Name, Port, ProfileArgument, server_named
+from llmhelper.cli.options import DEFAULT_NAME, Json, Name, OptionalProfile, Port, ProfileArgument, server_named
 from llmhelper.cli.output import Output, line, reporting
 from llmhelper.cli.views import started_view, status_view, warnings_view
 from llmhelper.status import Status
@@ -23,9 +23,7 @@ _STILL_STARTING = "A server that had begun to start goes on: see `llmhelper stat
 
 
 def start(
-    profile: Annotated[
-        str | None, typer.Argument(help="A profile's name, or the path of a YAML file.", show_default="demo")
-    ] = None,
+    profile: OptionalProfile = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the command line and the memory budget.")] = False,
     foreground: Annotated[bool, typer.Option("--foreground", help="Stay attached until the server ends.")] = False,
     name: Name = DEFAULT_NAME,

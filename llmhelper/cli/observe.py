@@ -5,15 +5,13 @@ from typing import Annotated
 
 import typer
 
-from llmhelper.cli.options import DEFAULT_NAME, Json, Name, server_named
+from llmhelper.cli.options import DEFAULT_NAME, NOTHING_RUNNING, Json, Name, server_named
 from llmhelper.cli.output import reporting
 from llmhelper.cli.views import status_view
 from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.operations.status import full_status
 from llmhelper.supervisor.journal import has_log, read_log
 from llmhelper.text import printable
-
-_NOTHING_RUNNING = 3
 
 
 def status(name: Name = DEFAULT_NAME, as_json: Json = False) -> None:
@@ -25,7 +23,7 @@ def status(name: Name = DEFAULT_NAME, as_json: Json = False) -> None:
         current = full_status(server_named(name))
         output.result(current, status_view)
     if not current.running:
-        raise typer.Exit(_NOTHING_RUNNING)
+        raise typer.Exit(NOTHING_RUNNING)
 
 
 def panel(name: Name = DEFAULT_NAME) -> None:

@@ -1,18 +1,45 @@
 """Options that several commands share."""
 
+import glob
 from typing import Annotated
 
 import typer
 
+from llmhelper.errors import BadInputError
 from llmhelper.home import Home
-from llmhelper.supervisor.client import ManagedServer
+from llmhelper.supervisor.client import ManagedServer, all_servers
+from llmhelper.units import parse_duration
 
 DEFAULT_NAME = "default"
+NOTHING_RUNNING = 3
 
-Name = Annotated[str, typer.Option("--name", help="Which of this host's servers.")]
+
+def _profiles(incomplete: str) -> list[str]:
+    from llmhelper.profile.catalog import named_profiles
+
+    files = (name for suffix in ("*.yaml", "*.yml", "*/") for name in glob.glob(glob.escape(incomplete) + suffix))  # noqa: PTH207
+    return [*named_profiles(Home.from_environment()), *files]
+
+
+def _servers() -> list[str]:
+    return [server.name for server in all_servers(Home.from_environment())]
+
+
+Name = Annotated[str, typer.Option("--name", help="Which of this host's servers.", autocompletion=_servers)]
 Port = Annotated[int | None, typer.Option("--port", min=1, max=65535, help="Listen here, whatever the profile says.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-ProfileArgument = Annotated[str, typer.Argument(help="A profile's name, or the path of a YAML file.")]
+Seed = Annotated[int, typer.Option("--seed", help="Picks the made-up chats.")]
+_PROFILE_HELP = "A profile's name, or the path of a YAML file."
+ProfileArgument = Annotated[str, typer.Argument(help=_PROFILE_HELP, autocompletion=_profiles)]
+OptionalProfile = Annotated[
+    str | None, typer.Argument(help=_PROFILE_HELP, show_default="demo", autocompletion=_profiles)
+]
+
+
+def seconds_in(written: str, option: str) -> float:
+    if seconds := parse_duration(f"{written}s" if written.isdecimal() else written):
+        return seconds
+    raise BadInputError(f"{option} is {written!r:.60}.", "Give a time with its unit, such as 90s or 10m.")
 
 
 def server_named(name: str) -> ManagedServer:

@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -13,7 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from llmhelper.errors import LlmhelperError
-from llmhelper.text import printable
+from llmhelper.text import printable, without_web_fonts
 
 if TYPE_CHECKING:
     from rich.progress import Progress as LiveProgress
@@ -26,6 +27,12 @@ def line(*parts: str | tuple[str, str]) -> Text:
     return Text.assemble(
         *(printable(part) if isinstance(part, str) else (printable(part[0]), part[1]) for part in parts)
     )
+
+
+def save_as_svg(lines: list[Text], path: Path, title: str) -> None:
+    console = Console(file=io.StringIO(), record=True, width=max(each.cell_len for each in lines) + 2)
+    console.print(*lines, sep="\n")
+    path.write_text(without_web_fonts(console.export_svg(title=title)), encoding="utf-8")
 
 
 class Output:

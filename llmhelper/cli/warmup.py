@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
-from llmhelper.cli.options import DEFAULT_NAME, Json, Name, server_named
+from llmhelper.cli import reports
+from llmhelper.cli.options import DEFAULT_NAME, Json, Name, seconds_in, server_named
 from llmhelper.cli.output import line, reporting
-from llmhelper.cli.views import prefixes_view, warnings_view
-from llmhelper.errors import BadInputError
+from llmhelper.cli.views import prefixes_view, row, warnings_view
+from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.text import counted
 
 if TYPE_CHECKING:
@@ -27,19 +28,40 @@ def run(
     min_reuse: Annotated[
         float | None, typer.Option("--min-reuse", metavar="F", help="Fail if a new chat reuses less than this, 0 to 1.")
     ] = None,
+    url: Annotated[
+        str | None, typer.Option("--url", help="Warm this llama-server instead. Its key is in LLMHELPER_API_KEY.")
+    ] = None,
+    wait: Annotated[str, typer.Option("--wait", help="How long the server at --url may take to be healthy.")] = "5m",
+    baseline: Annotated[
+        list[Path] | None,
+        typer.Option("--baseline", help="Fail if the bodies no longer begin as those in this file do."),
+    ] = None,
+    junit: Annotated[Path | None, typer.Option("--junit", help="Write a JUnit XML report here.")] = None,
+    summary: Annotated[
+        Path | None, typer.Option("--summary", envvar="GITHUB_STEP_SUMMARY", help="Add a Markdown report to this file.")
+    ] = None,
     name: Name = DEFAULT_NAME,
     as_json: Json = False,
 ) -> None:
-    """Warm the running server, and measure what a new chat reuses.
+    """Warm a running server, and measure what a new chat reuses.
 
-    Example: llmhelper warmup run agent.json --min-reuse 0.99
+    Example: llmhelper warmup run agent.json --min-reuse 0.99 --junit warmup.xml
     """
     with reporting(as_json) as output:
-        from llmhelper.operations.warmup import run_warmup
+        from llmhelper.operations.warmup import run_warmup, run_warmup_at
 
         if min_reuse is not None and not 0 <= min_reuse <= 1:
             raise BadInputError(f"--min-reuse is {min_reuse:g}.", "Give a fraction from 0 to 1, such as 0.99.")
-        report = run_warmup(server_named(name), files or [], min_reuse, output.progress)
+        publish, task = reports.publisher(junit, summary), (files or [], min_reuse, output.progress, baseline or [])
+        try:
+            if url is None:
+                report = run_warmup(server_named(name), *task)
+            else:
+                report = run_warmup_at(url, *task, seconds_in(wait, "--wait"))
+        except LlmhelperError as error:  # a job that shows only its report must not show an old one, or none
+            publish([reports.Check("reuse", "warm-up", False, "", f"{error.message} {error.remedy}")])
+            raise
+        publish(reports.checks_of(report))
         output.result(report, _report_view)
     if not report.passed:
         raise typer.Exit(1)
@@ -78,9 +100,17 @@ def _recorded_view(recorded: "Recorded") -> list[Text]:
 
 def _report_view(report: "WarmupReport") -> list[Text]:
     bar = "is warm" if report.min_reuse is None else f"reuses {report.min_reuse * 100:g}% or more"
-    verdict = (
-        line(("passed: ", "bold green"), f"every prefix {bar}")
-        if report.passed
-        else line(("failed: ", "bold red"), f"not every prefix {bar}" if report.prefixes else "nothing was warmed")
-    )
-    return [verdict, *prefixes_view(report.prefixes), *warnings_view(report.warnings)]
+    if report.passed:
+        verdict = line(("passed: ", "bold green"), f"every prefix {bar}")
+    elif not all(each.passed for each in report.baseline):
+        verdict = line(("failed: ", "bold red"), "a prefix no longer begins as its baseline does")
+    else:
+        verdict = line(("failed: ", "bold red"), f"not every prefix {bar}" if report.prefixes else "nothing was warmed")
+    lines = [verdict, *prefixes_view(report.prefixes)]
+    for check in (each for each in reports.checks_of(report) if each.group == "baseline"):
+        label = (f"  {'kept':<8} ", "green") if check.passed else (f"  {'broken':<8} ", "red")
+        lines += [
+            line(label, (check.name, "bold"), f": {check.measured}"),
+            *[row("", check.problem)] * (not check.passed),
+        ]
+    return lines + warnings_view(report.warnings)

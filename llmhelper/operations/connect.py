@@ -4,13 +4,13 @@ import json
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
 
 from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.profile.values import suggestion
+from llmhelper.server.address import checked_url
+from llmhelper.server.environment import KEY_VARIABLE
 from llmhelper.supervisor.client import ManagedServer
 
-KEY_VARIABLE = "LLMHELPER_API_KEY"
 # The server answers with its one model whatever is named, so settings outlast a switch.
 _MODEL = "llmhelper"
 _DEFAULT_CONTEXT = 32768
@@ -63,20 +63,9 @@ def connect(server: ManagedServer, client: str, url: str | None) -> Connection:
             f"Did you mean `{close}`?" if close else f"The clients are {', '.join(CLIENTS)}.",
         )
     status = server.status()
-    if url is not None and not _is_url(url):
-        raise BadInputError(f"--url is {url!r:.80}.", "Give the server's address, such as http://studio.lan:8080.")
-    if not (address := url or status.url):
+    if not (address := status.url if url is None else checked_url(url, "--url")):
         raise LlmhelperError("No server has been started.", "Run `llmhelper start PROFILE`, or give `--url`.")
-    address = address.rstrip("/").removesuffix("/v1")
     return CLIENTS[name](_Server(address, status.context or _DEFAULT_CONTEXT, status.needs_key))
-
-
-def _is_url(text: str) -> bool:
-    try:
-        parts = urlsplit(text)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and text.isprintable() and parts.port != 0
-    except ValueError:
-        return False
 
 
 def _json_file(path: str, document: object) -> SettingsFile:

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from llmhelper.errors import LlmhelperError
 from llmhelper.files import locked
 from llmhelper.home import Home
-from llmhelper.operations.prepare import make_launch, prepare, read_inputs, supply
+from llmhelper.operations.prepare import Inputs, make_launch, prepare, read_inputs, supply
 from llmhelper.operations.status import full_status
 from llmhelper.plan.flags import Flag
 from llmhelper.profile.catalog import DEFAULT_PROFILE, find_profile, named_profiles
@@ -51,7 +51,7 @@ def start(server: ManagedServer, profile: str | None, port: int | None, progress
     request = request_for(server.home, profile, port)
     with _exclusive(server, progress):
         if not (status := server.status()).running:
-            return _launch(server, request, STOP_DRAIN_S, progress)
+            return launch(server, request, STOP_DRAIN_S, progress)
         _refuse_another(server, status, request, any_profile=profile is None)
         return full_status(server, server.wait_until_ready(progress))
 
@@ -67,8 +67,8 @@ def run_in_foreground(
         if (status := server.status()).running:
             raise LlmhelperError(f"{status.profile!r} already runs at {status.url}.", "Run `llmhelper stop` first.")
         with _clearing_the_way(server, _planned(server, request, progress), STOP_DRAIN_S, progress) as planned:
-            launch = registered(planned, os.getpid())
-    final = Supervisor(launch, progress).run(on_ready)
+            settled = registered(planned, os.getpid())
+    final = Supervisor(settled, progress).run(on_ready)
     if final.error:
         raise LlmhelperError(final.error, final.remedy or "")
 
@@ -89,7 +89,7 @@ def restart(server: ManagedServer, port: int | None, progress: Progress, drain_s
         if record is None:
             raise LlmhelperError("No server has been started under this name.", "Run `llmhelper start PROFILE`.")
         request = Request(record.request.profile, record.request.host, port or record.request.port)
-        return _launch(server, request, drain_s, progress)
+        return launch(server, request, drain_s, progress)
 
 
 def switch(
@@ -101,18 +101,27 @@ def switch(
         record = server.record()
         if record and record.status.state != "stopped":
             request = Request(request.profile, record.host, port or record.port)
-        return _launch(server, request, drain_s, progress)
+        return launch(server, request, drain_s, progress)
 
 
-def _launch(server: ManagedServer, request: Request, drain_s: float, progress: Progress) -> Status:
-    """A running supervisor does the replacing, so it is finished, or undone, even if this command is killed."""
-    record = server.record()
+def launch(
+    server: ManagedServer,
+    request: Request,
+    drain_s: float,
+    progress: Progress,
+    inputs: Inputs | None = None,
+    adjusted: Callable[[Launch], Launch] = lambda launch: launch,
+) -> Status:
+    """A running supervisor does the replacing, so it is finished, or undone, even if this command is killed.
+
+    A measurement gives its own `inputs` in place of the request's files, and has the last word on the launch.
+    """
+    record, planned = server.record(), _planned(server, request, progress, inputs, adjusted)
     if record and record.code == code_fingerprint() and server.try_asking({"do": "status"}, record):
-        with _planned(server, request, progress) as launch:
-            if not server.try_asking({"do": "replace", "launch": packed(launch), "drain_s": drain_s}, record):
-                spawn_supervisor(server.folder, _clearing_the_way(server, nullcontext(launch), drain_s, progress))
+        with planned as settled:
+            if not server.try_asking({"do": "replace", "launch": packed(settled), "drain_s": drain_s}, record):
+                spawn_supervisor(server.folder, _clearing_the_way(server, nullcontext(settled), drain_s, progress))
     else:
-        planned = _planned(server, request, progress)
         spawn_supervisor(server.folder, _clearing_the_way(server, planned, drain_s, progress))
     status = server.wait_until_ready(progress)
     if status.rolled_back_from:
@@ -150,9 +159,15 @@ def _refuse_another(server: ManagedServer, status: Status, request: Request, any
 
 
 @contextmanager
-def _planned(server: ManagedServer, request: Request, progress: Progress) -> Iterator[Launch]:
+def _planned(
+    server: ManagedServer,
+    request: Request,
+    progress: Progress,
+    inputs: Inputs | None = None,
+    adjusted: Callable[[Launch], Launch] = lambda launch: launch,
+) -> Iterator[Launch]:
     """Whatever runs is still untouched. No other server can plan until the block has put this promise on record."""
-    inputs = read_inputs(server.home, request)
+    inputs = inputs or read_inputs(server.home, request)
     host, port = inputs.profile.host, inputs.profile.port
     record = server.record()
     port_is_ours = record and record.port == port and (record.is_live or server.status().pid)
@@ -160,7 +175,7 @@ def _planned(server: ManagedServer, request: Request, progress: Progress) -> Ite
     _check_metrics_port(inputs.profile, record.status.metrics_url if record and record.is_live else None)
     supplies = supply(server.home, inputs, progress)
     with locked(server.home.servers / ".plan.lock", progress):
-        yield make_launch(server, request, prepare(server, supplies, progress), progress)
+        yield adjusted(make_launch(server, request, prepare(server, supplies, progress), progress))
 
 
 def _check_metrics_port(profile: Profile, url_in_use: str | None) -> None:
@@ -176,6 +191,6 @@ def _clearing_the_way(
     server: ManagedServer, planned: AbstractContextManager[Launch], drain_s: float, progress: Progress
 ) -> Iterator[Launch]:
     """For a new supervisor: an orphan, or a supervisor that is stuck or from before an upgrade, goes last."""
-    with planned as launch:
+    with planned as settled:
         server.stop(progress, drain_s)
-        yield launch
+        yield settled

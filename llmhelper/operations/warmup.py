@@ -1,17 +1,25 @@
 """Warm a running server on demand, and judge the result."""
 
 import os
+import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from llmhelper.cache.bodies import load_bodies
+from llmhelper.cache.baseline import Comparison, compare
+from llmhelper.cache.bodies import Body, load_bodies
+from llmhelper.cache.remote import warm_remote
 from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.operations.prepare import warmup_bodies
 from llmhelper.profile.loader import load_profile
 from llmhelper.progress import Progress
+from llmhelper.server.address import checked_url
+from llmhelper.server.api import RefusedError, ServerApi
+from llmhelper.server.environment import KEY_VARIABLE, api_key, key_from_environment
 from llmhelper.status import PrefixStatus, Status
 from llmhelper.supervisor.client import ManagedServer
+
+_USUALLY_KEPT = 0.99
 
 
 @dataclass(frozen=True)
@@ -21,23 +29,86 @@ class WarmupReport:
     min_reuse: float | None
     prefixes: list[PrefixStatus]
     warnings: list[str]
+    baseline: list[Comparison] = field(default_factory=list)
+
+    def accepts(self, prefix: PrefixStatus) -> bool:
+        return _accepts(prefix, self.min_reuse)
 
 
 def run_warmup(
-    server: ManagedServer, files: Sequence[Path], min_reuse: float | None, progress: Progress
+    server: ManagedServer,
+    files: Sequence[Path],
+    min_reuse: float | None,
+    progress: Progress,
+    baseline: Sequence[Path] = (),
 ) -> WarmupReport:
     """Judges `files` if there are any, and otherwise the profile's own."""
-    paths = [Path(os.path.abspath(os.path.expanduser(file))) for file in files]  # noqa: PTH100, PTH111
-    given = load_bodies(paths)
+    paths = _absolute(files)
+    given, earlier = load_bodies(paths), load_bodies(_absolute(baseline))
     if not server.status().running:
-        raise LlmhelperError("No server is running.", "Run `llmhelper start PROFILE` first.")
+        raise LlmhelperError("No server is running.", "Run `llmhelper start PROFILE` first, or give `--url`.")
     profile = load_profile(Path(server.wait_until_ready(progress).profile_path or ""))
     # The profile's bodies always take part: a new prefix needs a checkpoint where it leaves theirs.
     bodies = [body for body in warmup_bodies(profile) if Path(body.file) not in paths] + given
     if not bodies:
         raise BadInputError(f"{profile.path} names no warm-up file.", "Add `warmup:` to it, or name a file here.")
     status = Status.from_json(server.ask({"do": "warm", "bodies": [asdict(body) for body in bodies]}, progress))
-    judged = [prefix for prefix in status.prefixes if not paths or set(map(Path, prefix.files)) & set(paths)]
-    warm = bool(judged) and all(prefix.warm for prefix in judged)
-    passed = warm if min_reuse is None else bool(judged) and all(prefix.reuse >= min_reuse for prefix in judged)
-    return WarmupReport(passed, warm, min_reuse, judged, status.warnings)
+    judged = [
+        prefix
+        for prefix in status.prefixes
+        if prefix.files and (not paths or set(map(Path, prefix.files)) & set(paths))
+    ]
+    api = ServerApi(status.url or "", api_key(profile) or key_from_environment())
+    return _report(judged, status.warnings, min_reuse, api, earlier, given or bodies)
+
+
+def run_warmup_at(
+    url: str,
+    files: Sequence[Path],
+    min_reuse: float | None,
+    progress: Progress,
+    baseline: Sequence[Path] = (),
+    wait_s: float = 300,
+) -> WarmupReport:
+    """For any llama-server."""
+    url, bodies, earlier = checked_url(url, "--url"), load_bodies(_absolute(files)), load_bodies(_absolute(baseline))
+    if not bodies:
+        raise BadInputError("With --url there is no profile to take the warm-up files from.", "Name them here.")
+    api, deadline = ServerApi(url, key_from_environment()), time.monotonic() + wait_s
+    while not api.is_healthy():
+        if time.monotonic() >= deadline:
+            raise LlmhelperError(
+                f"{url}/health did not answer 200 within {wait_s:g} s.", "Check the URL, or raise --wait."
+            )
+        progress(f"Waiting for {url}")
+        time.sleep(0.25)
+    try:
+        api.tokenize("")
+    except RefusedError as refusal:
+        remedy = f"Put its key in {KEY_VARIABLE}." if refusal.status == 401 else "Give the URL of a llama-server."
+        raise LlmhelperError(f"{url} refused to tokenize: {refusal.message}.", remedy) from None
+    warming = warm_remote(api, bodies, progress)
+    return _report(warming.statuses, warming.warnings, min_reuse, api, earlier, bodies)
+
+
+def _absolute(files: Sequence[Path]) -> list[Path]:
+    return [Path(os.path.abspath(os.path.expanduser(file))) for file in files]  # noqa: PTH100, PTH111
+
+
+def _accepts(prefix: PrefixStatus, min_reuse: float | None) -> bool:
+    """One that was never measured fails, however low the bar."""
+    return prefix.warm if min_reuse is None else prefix.prompt_tokens > 0 and prefix.reuse >= min_reuse
+
+
+def _report(
+    prefixes: list[PrefixStatus],
+    warnings: list[str],
+    min_reuse: float | None,
+    api: ServerApi,
+    baseline: list[Body],
+    bodies: list[Body],
+) -> WarmupReport:
+    compared = compare(api, baseline, bodies, _USUALLY_KEPT if min_reuse is None else min_reuse) if baseline else []
+    passed = all(_accepts(prefix, min_reuse) for prefix in prefixes) and all(each.passed for each in compared)
+    warm = bool(prefixes) and all(prefix.warm for prefix in prefixes)
+    return WarmupReport(bool(prefixes) and passed, warm, min_reuse, prefixes, warnings, compared)

@@ -65,6 +65,13 @@ def value_of(arguments: Sequence[str], *flags: str) -> str | None:
     return values[-1] if values else None
 
 
+def with_value(arguments: Sequence[str], flags: Sequence[str], value: str) -> tuple[str, ...]:
+    """Every spelling of the flag gets this value. If there is none, the first is added."""
+    if not has_flag(arguments[:-1], *flags):
+        return (*arguments, flags[0], value)
+    return tuple(value if before in flags else word for before, word in pairwise(("", *arguments)))
+
+
 def has_flag(arguments: Sequence[str], *flags: str) -> bool:
     return any(flag in arguments for flag in flags)
 

@@ -5,8 +5,9 @@ import ipaddress
 import os
 import socket
 import sys
+from urllib.parse import urlsplit
 
-from llmhelper.errors import LlmhelperError
+from llmhelper.errors import BadInputError, LlmhelperError
 
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -15,6 +16,20 @@ def url_of(host: str, port: int, path: str = "") -> str:
     """The URL that reaches the server from this machine."""
     reachable = _WILDCARDS.get(host, host)
     return f"http://[{reachable}]:{port}{path}" if ":" in reachable else f"http://{reachable}:{port}{path}"
+
+
+def checked_url(text: str, what: str) -> str:
+    """A server's address as an operator gave it, without the `/v1` that clients want."""
+    try:
+        parts = urlsplit(text)
+        if parts.username or parts.password:
+            raise BadInputError(f"{what} holds a password.", "Give keys in the environment, never on a command line.")
+        is_plain = text.isprintable() and " " not in text and not (parts.query or parts.fragment)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and is_plain:
+            return text.rstrip("/").removesuffix("/v1")
+    except ValueError:
+        pass
+    raise BadInputError(f"{what} is {text!r:.80}.", "Give a server's address, such as http://studio.lan:8080.")
 
 
 def is_loopback(host: str) -> bool:

@@ -52,7 +52,7 @@ class ServerApi:
             headers={"Authorization": f"Bearer {key}"} if key else {},
             limits=httpx.Limits(max_keepalive_connections=0),
             trust_env=False,  # prompts must not go to a proxy
-            verify=False,  # there is no TLS here, and loading certificates slows every start
+            verify=url.lower().startswith("https:"),  # loading certificates slows every start
         )
 
     def is_healthy(self) -> bool:
@@ -135,10 +135,18 @@ class ServerApi:
     def is_busy(self) -> bool:
         return any(state.busy for state in self.slots())
 
-    def queue_length(self, timeout_s: float) -> int | None:
+    def metric(self, name: str, timeout_s: float | None = None) -> int | None:
         with self._request("GET", "/metrics", timeout_s=timeout_s) as response:
-            found = re.search(rb"^llamacpp:requests_deferred (\d+)", response.read(), re.MULTILINE)
-        return int(found[1]) if found else None
+            found = re.search(rf"^llamacpp:{name} ([\d.e+]+)", response.read().decode(errors="replace"), re.MULTILINE)
+        return int(float(found[1])) if found else None
+
+    def stream_chat(self, chat: Json) -> Iterator[Json]:
+        """As a client, so it counts as one's. The first event comes with the first token."""
+        with self._request("POST", "/v1/chat/completions", chat | {"stream": True}) as response:
+            for event in _events(response):
+                if "error" in event:
+                    raise _refusal(500, event)
+                yield event
 
     def save_slot(self, slot: int, filename: str) -> tuple[int, int]:
         """Returns the number of tokens, and of bytes, that the server says it wrote."""

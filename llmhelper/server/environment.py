@@ -3,12 +3,14 @@
 import os
 from pathlib import Path
 
+from llmhelper.errors import BadInputError
 from llmhelper.profile.schema import Profile
 from llmhelper.units import KIB
 
 # These would change the server behind the profile's back, or are none of its business.
 _DROPPED = ("LLAMA_ARG_", "LLAMA_LOG_", "LLAMA_SERVER_SLOTS_DEBUG", "GITHUB_TOKEN", "GH_TOKEN", "NOTIFY_SOCKET")
 _KEY_FILE_LIMIT = 256 * KIB
+KEY_VARIABLE = "LLMHELPER_API_KEY"
 
 
 def inherited_environment() -> dict[str, str]:
@@ -24,6 +26,14 @@ def api_key(profile: Profile) -> str | None:
     if profile.api_key_file:
         return _first_key(profile, profile.api_key_file)
     return os.environ.get("LLAMA_API_KEY", "").split(",")[0] or None
+
+
+def key_from_environment() -> str | None:
+    """For a server that llmhelper did not start."""
+    key = (os.environ.get(KEY_VARIABLE) or os.environ.get("LLAMA_API_KEY", "").split(",")[0]).strip()
+    if not (key.isascii() and key.isprintable()):
+        raise BadInputError(f"The key in {KEY_VARIABLE} is not plain ASCII text.", "Set the variable again.")
+    return key or None
 
 
 def _first_key(profile: Profile, path: Path) -> str:

@@ -78,16 +78,16 @@ class Launch:
             return self
         port = free_port()
         return replace(
-            self._with_plan(self.cache.plan.at_private_port(port)), url=url_of(PRIVATE_HOST, port, self.api_prefix)
+            self.with_plan(self.cache.plan.at_private_port(port)), url=url_of(PRIVATE_HOST, port, self.api_prefix)
         )
 
     def with_less_cache(self) -> "Launch":
         """After an out-of-memory kill. A size that the operator gave is obeyed."""
         if self.profile.cache_ram is not None or not self.cache.plan.memory.cache_ram_mib:
             return self
-        return self._with_plan(self.cache.plan.with_half_the_cache())
+        return self.with_plan(self.cache.plan.with_half_the_cache())
 
-    def _with_plan(self, plan: Plan) -> "Launch":
+    def with_plan(self, plan: Plan) -> "Launch":
         status = replace(self.record.status, command=plan.command, memory=plan.memory)
         return replace(self, cache=replace(self.cache, plan=plan), record=replace(self.record, status=status))
 

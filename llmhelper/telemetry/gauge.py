@@ -31,7 +31,7 @@ class Gauge:
         with contextlib.suppress(LlmhelperError):
             polled = self._api.slots(_PATIENCE_S) if self._log.is_busy else []
             # Each reading of /metrics restarts the server's own averages, so it is read only when there can be a queue.
-            queue = self._api.queue_length(_PATIENCE_S) if self._is_full() else None
+            queue = self._api.metric("requests_deferred", _PATIENCE_S) if self._is_full() else None
         self._polled, self._queue = polled, queue
 
     def load(self, family: list[psutil.Process]) -> Load:

@@ -8,6 +8,7 @@ import time
 from dataclasses import asdict
 
 from llmhelper.home import Home
+from llmhelper.operations.pool import stop_pool
 from llmhelper.progress import silent
 from llmhelper.supervisor.client import ManagedServer, all_servers
 from tests.support.client import Client, free_port
@@ -29,7 +30,7 @@ class Workspace:
         self.environment = os.environ | {"LLMHELPER_HOME": str(self.home)}
         # No test may reach GitHub, and each must find conda-forge's way when it cannot.
         self.environment["LLMHELPER_RELEASES_URL"] = f"http://127.0.0.1:{free_port()}"
-        for name in ("PYTHONDONTWRITEBYTECODE", "GITHUB_TOKEN", "GH_TOKEN"):
+        for name in ("PYTHONDONTWRITEBYTECODE", "GITHUB_TOKEN", "GH_TOKEN", "GITHUB_STEP_SUMMARY"):
             self.environment.pop(name, None)
 
     def write(self, name, document):
@@ -56,7 +57,7 @@ class Workspace:
         with self.spawn(*arguments) as process:
             stdout, stderr = process.communicate()
         assert "Traceback" not in stderr, stderr
-        assert process.returncode == expect, stdout + stderr
+        assert expect in (None, process.returncode), stdout + stderr
         return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
 
     def json(self, *arguments, expect=0):
@@ -75,5 +76,6 @@ class Workspace:
         return asdict(eventually(lambda: status if condition(status := server.status()) else None, seconds))
 
     def stop_all(self):
+        stop_pool(Home.at(self.home), "default", silent)
         for server in all_servers(Home.at(self.home)):
             server.stop(silent, drain_s=0)

@@ -1,0 +1,1 @@
+"""Measure a profile on servers of its own: `bench` and `tune`."""

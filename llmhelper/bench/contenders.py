@@ -1,0 +1,36 @@
+"""The ways of running one profile that `bench` sets side by side."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from llmhelper.bench.rig import Rig
+from llmhelper.bench.workload import asking
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    is_bare: bool = False
+    sends_bodies: bool = False
+    has_gateway: bool = False
+
+    def start(self, rig: Rig, settings: Mapping[str, Any] | None = None) -> float:
+        """Returns the seconds until it is ready for clients."""
+        began = time.perf_counter()
+        rig.start({"gateway": self.has_gateway, **(settings or {})}, bare=self.is_bare)
+        for number, person in enumerate(rig.team.known if self.sends_bodies else ()):
+            rig.ask(asking(person, f"Hello, {number}."), tokens=1)
+        return time.perf_counter() - began
+
+
+CONTENDERS = {
+    each.name: each
+    for each in (
+        Contender("bare", is_bare=True),
+        Contender("one-token", is_bare=True, sends_bodies=True),
+        Contender("llmhelper"),
+        Contender("gateway", has_gateway=True),
+    )
+}

@@ -1,0 +1,70 @@
+"""Hold a number of chats open at once, and time them."""
+
+import math
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from llmhelper.bench.rig import Answer, Rig
+from llmhelper.cache.conversion import Json
+from llmhelper.errors import LlmhelperError
+
+
+@dataclass
+class Traffic:
+    seconds: float = 0
+    answers: list[Answer] = field(default_factory=list)
+    failures: list[LlmhelperError] = field(default_factory=list)
+    peak_memory_bytes: int = 0
+    """Of the host and the GPUs together."""
+    was_cut_short: bool = False
+
+    @property
+    def mean_first_token_s(self) -> float:
+        return statistics.fmean(answer.first_token_s for answer in self.answers)
+
+    def first_token_quantile(self, quantile: float) -> float:
+        waits = sorted(answer.first_token_s for answer in self.answers)
+        return waits[math.ceil(quantile * len(waits)) - 1]
+
+
+def drive(rig: Rig, chats: Iterator[list[Json]], concurrency: int, answer_tokens: int, for_s: float) -> Traffic:
+    """Until the chats or the time run out. A request that has begun is finished."""
+    traffic, lock, began, stop = Traffic(), threading.Lock(), time.perf_counter(), threading.Event()
+
+    def requests() -> Iterator[Json]:
+        while True:
+            with lock:
+                chat = next(chats, None)
+            if chat is None:
+                return
+            yield from chat
+
+    def talk() -> None:
+        for request in requests():
+            if stop.is_set() or time.perf_counter() - began >= for_s:
+                traffic.was_cut_short = True
+                return
+            try:
+                traffic.answers.append(rig.ask(request, answer_tokens))
+            except LlmhelperError as error:
+                traffic.failures.append(error)
+                stop.wait(0.5)
+            if load := rig.status().load:
+                used = load.memory_bytes + sum(gpu.used_bytes or 0 for gpu in load.gpus)
+                traffic.peak_memory_bytes = max(traffic.peak_memory_bytes, used)
+
+    pool = ThreadPoolExecutor(concurrency)
+    try:
+        for talker in [pool.submit(talk) for _ in range(concurrency)]:
+            talker.result()
+    finally:
+        stop.set()
+        pool.shutdown(wait=False)
+    traffic.seconds = time.perf_counter() - began
+    if traffic.failures and not traffic.answers:
+        raise traffic.failures[0]
+    return traffic

@@ -1,0 +1,132 @@
+"""A server to measure. It has its own name, port and snapshot store, and is planned around those that run."""
+
+import contextlib
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from llmhelper.bench.workload import Team
+from llmhelper.cache.conversion import Json
+from llmhelper.errors import LlmhelperError
+from llmhelper.files import locked
+from llmhelper.home import Home
+from llmhelper.operations import lifecycle
+from llmhelper.operations.prepare import Inputs, read_inputs
+from llmhelper.plan.plan import Plan
+from llmhelper.progress import Progress, silent
+from llmhelper.server.address import free_port
+from llmhelper.server.api import RefusedError, ServerApi
+from llmhelper.status import Status
+from llmhelper.supervisor.client import ManagedServer, all_servers
+from llmhelper.supervisor.launch import Launch
+
+_NAME = "llmhelper-bench"
+# What a bare server goes without. It keeps the flags that make it fit in memory.
+_CACHE_FLAGS = ("--no-kv-unified", "--slot-prompt-similarity", "--checkpoint-min-step")
+_SERVERS_OWN_SLOTS = 4
+# Far less than the usual, so that the quiet after a busy spell need not be sat out.
+IDLE_S = 1.0
+
+
+@dataclass(frozen=True)
+class Answer:
+    first_token_s: float
+    generated: int
+
+
+class Rig:
+    def __init__(self, home: Home, profile: str | None, progress: Progress) -> None:
+        self._home = replace(home, scratch=home.cache / "bench")
+        self._server, self._progress = ManagedServer(self._home, _NAME), progress
+        self._request = lifecycle.request_for(home, profile, free_port())
+        self.inputs = read_inputs(home, self._request)
+        if not self.inputs.bodies:
+            raise self.inputs.profile.error(
+                "warmup", "there is no prefix to measure.", "`llmhelper warmup record` takes one from a client."
+            )
+        self.team = Team(self.inputs.bodies)
+        self._api = ServerApi(f"http://127.0.0.1:{self._request.port}", None)
+        self.plan: Plan | None = None
+
+    @property
+    def warnings(self) -> list[str]:
+        others = [each.name for each in all_servers(self._home) if each.name != _NAME and each.status().running]
+        return [f"The server {name!r} runs too. Any work of its slows these figures." for name in others]
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Whatever ends the block ends the server. One that a killed run left behind is ended first."""
+        is_main = threading.current_thread() is threading.main_thread()
+        usual = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
+        with locked(self._home.servers / ".bench.lock", self._progress):
+            try:
+                self.reset()
+                yield
+            finally:
+                self.reset()
+                shutil.rmtree(self._server.folder, ignore_errors=True)
+                if is_main:
+                    signal.signal(signal.SIGTERM, usual)
+
+    def reset(self) -> None:
+        self._server.stop(silent, drain_s=0)
+        shutil.rmtree(self._home.scratch or "", ignore_errors=True)
+
+    def start(self, settings: Mapping[str, Any], bare: bool = False) -> Status:
+        """In place of whatever it runs. `settings` override the profile's."""
+        own = {"host": "127.0.0.1", "metrics_port": None, "cache_sharing": "everyone"}
+        inputs: Inputs = replace(self.inputs, profile=self.inputs.profile.model_copy(update=own | dict(settings)))
+
+        def adjusted(launch: Launch) -> Launch:
+            self.plan = launch.cache.plan
+            launch = replace(launch, patience=replace(launch.patience, idle_s=IDLE_S))
+            return _bare(launch) if bare else launch
+
+        self._server.stop(silent)
+        status = lifecycle.launch(self._server, self._request, 0, silent, inputs, adjusted)
+        self._api = ServerApi(status.url or "", inputs.api_key)
+        return status
+
+    def status(self) -> Status:
+        return self._server.status()
+
+    def tokens_of(self, chat: Json) -> tuple[int, ...]:
+        return self._api.tokenize(self._api.render(chat))
+
+    def tokens_read(self) -> int:
+        """For anyone, since the server started."""
+        return self._api.metric("prompt_tokens_total") or 0
+
+    def ask(self, chat: Json, tokens: int = 2) -> Answer:
+        began, first, generated = time.perf_counter(), None, 0
+        try:
+            for event in self._api.stream_chat(chat | {"max_tokens": tokens, "ignore_eos": True, "temperature": 0}):
+                first = first or time.perf_counter()
+                generated = event.get("timings", {}).get("predicted_n", generated)
+        except RefusedError as refusal:
+            raise LlmhelperError(
+                f"The server refused a chat: {refusal.message}",
+                "The chats grow to 1.5 times a prefix; check `context`.",
+            ) from None
+        return Answer((first or time.perf_counter()) - began, generated)
+
+    def wait_for_quiet(self) -> None:
+        """Until whatever llmhelper does between clients has been done."""
+        while True:
+            before = self.tokens_read()
+            time.sleep(2.5 * IDLE_S)
+            if before == self.tokens_read() and not self._api.is_busy():
+                return
+
+
+def _bare(launch: Launch) -> Launch:
+    """The supervisor only starts and stops it: there is nothing to warm, and no snapshot."""
+    plan = launch.cache.plan
+    dropped = (*_CACHE_FLAGS, *(["--parallel"] if plan.slots == _SERVERS_OWN_SLOTS else []))
+    flags = tuple(flag for flag in plan.flags if flag.words[0] not in dropped or flag.words == launch.profile.args)
+    launch = launch.with_plan(replace(plan, flags=flags))
+    return replace(launch, bodies=[], cache=replace(launch.cache, identity=None))
