@@ -78,7 +78,10 @@ def test_a_server_that_never_answers_and_bad_options(offline_workspace):
 def test_the_example_workflow_passes_actionlint(downloads):
     async def install():
         records = await rattler.solve(
-            ["conda-forge"], ["actionlint"], gateway=rattler.Gateway(cache_dir=downloads.conda_index), virtual_packages=rattler.VirtualPackage.detect()
+            ["conda-forge"],
+            ["actionlint"],
+            gateway=rattler.Gateway(cache_dir=downloads.conda_index),
+            virtual_packages=rattler.VirtualPackage.detect(),
         )
         await rattler.install(records, prefix, show_progress=False)
 

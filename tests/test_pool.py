@@ -1,5 +1,6 @@
 """Two real servers behind smg."""
 
+import shutil
 from itertools import cycle
 
 import psutil
@@ -22,7 +23,9 @@ def chats_of(team):
     ]
 
 
-def test_a_pool_keeps_prefixes_together_and_outlasts_a_member(workspace, model):
+@pytest.mark.parametrize("paths", ["differ", pytest.param("agree", marks=pytest.mark.thorough)])
+def test_a_pool_keeps_prefixes_together_and_outlasts_a_member(workspace, model, paths):
+    path = shutil.copy(model("attention"), workspace.folder) if paths == "differ" else model("attention")
     (keys := workspace.folder / "keys").write_text("sesame\n")
     settings = {"gateway": True, "memory": "1200MiB", "context": 1024, "api_key_file": keys}
     ports, metrics, port = [workspace.port, free_port()], free_port(), free_port()
@@ -32,15 +35,16 @@ def test_a_pool_keeps_prefixes_together_and_outlasts_a_member(workspace, model):
     elsewhere.defaults = workspace.defaults | {"port": ports[1], "metrics_port": metrics}
     members = [Client(f"http://127.0.0.1:{each}", "sesame") for each in ports]
     try:
-        second = elsewhere.json("start", elsewhere.profile(model("attention"), **settings))
+        second = elsewhere.json("start", elsewhere.profile(path, **settings))
         started = workspace.json("pool", "start", "default", second["url"], "--port", port, "--metrics-port", metrics)
-        pool = Client(started["url"], "sesame")
+        pool, asked = Client(started["url"], "sesame"), {"model": started["model"]}
+        assert (started["model"] == "llmhelper") == (paths == "agree")
 
         def read_in_all():
             return sum(member.tokens_read() for member in members)
 
         for body in chats_of("pooled"):
-            pool.ask(body | {"model": "any"})
+            pool.ask(body | asked)
         pooled, status = read_in_all(), workspace.json("pool", "status")
         for body, member in zip(chats_of("turned"), cycle(members)):
             member.ask(body)
@@ -52,12 +56,10 @@ def test_a_pool_keeps_prefixes_together_and_outlasts_a_member(workspace, model):
         for dialect in ROUTES:
             # The router parses each body. If it reordered a tool's keys, no warm-up file would match.
             assert (
-                pool.ask_as_is(in_dialect(dialect, body) | {"model": "any"}, dialect).prompt
+                pool.ask_as_is(in_dialect(dialect, body) | asked, dialect).prompt
                 == members[0].ask(body, dialect).prompt
             )
-        assert (
-            Client(started["url"], "wrong").http.post(ROUTES["chat"], json=body | {"model": "any"}).status_code == 401
-        )
+        assert Client(started["url"], "wrong").http.post(ROUTES["chat"], json=body | asked).status_code == 401
         assert pool.http.post("/workers", json={"url": second["url"]}).status_code in (401, 403)
         router = psutil.Process(started["pid"])
         assert {each.laddr.ip for each in router.net_connections() if each.status == "LISTEN"} == {"127.0.0.1"}
@@ -65,7 +67,7 @@ def test_a_pool_keeps_prefixes_together_and_outlasts_a_member(workspace, model):
         elsewhere.stop_all()
 
     for body in chats_of("pooled")[:8]:
-        pool.ask(body | {"model": "any"})
+        pool.ask(body | asked)
     assert "down" in workspace.run("pool", "status").stdout
     workspace.run("pool", "stop")
     workspace.run("pool", "status", expect=3)

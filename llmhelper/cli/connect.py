@@ -7,6 +7,7 @@ from rich.text import Text
 
 from llmhelper.cli.options import DEFAULT_NAME, Json, Name, server_named
 from llmhelper.cli.output import line, reporting
+from llmhelper.server.address import USUAL_MODEL
 
 if TYPE_CHECKING:
     from llmhelper.operations.connect import Connection
@@ -25,6 +26,7 @@ def connect(
     url: Annotated[
         str | None, typer.Option("--url", help="The address as clients see it.", show_default="the server's")
     ] = None,
+    model: Annotated[str, typer.Option("--model", help="The name to ask for. Only a pool minds it.")] = USUAL_MODEL,
     name: Name = DEFAULT_NAME,
     as_json: Json = False,
 ) -> None:
@@ -35,7 +37,7 @@ def connect(
     with reporting(as_json) as output:
         from llmhelper.operations.connect import connect
 
-        output.result(connect(server_named(name), client, url), _view)
+        output.result(connect(server_named(name), client, url, model), _view)
 
 
 def _view(connection: "Connection") -> list[Text]:

@@ -84,7 +84,12 @@ def _view(pool: "PoolStatus") -> list[Text]:
         label = "all that are known" if pool.reuse.unknown_members else "together"
         rows.append([(label, "bold"), "", *_figures(pool.reuse.reused_tokens, pool.reuse.read_tokens)])
     return [
-        line("The pool serves at ", (pool.url or "", "bold cyan")),
+        line(
+            "The pool serves at ",
+            (pool.url or "", "bold cyan"),
+            ", to clients that ask for the model ",
+            (pool.model or "", "bold"),
+        ),
         *table(["member", "", "reused", "read", ""], rows, "<<>>>"),
         *warnings_view(pool.warnings),
     ]

@@ -11,8 +11,6 @@ from llmhelper.server.address import checked_url
 from llmhelper.server.environment import KEY_VARIABLE
 from llmhelper.supervisor.client import ManagedServer
 
-# The server answers with its one model whatever is named, so settings outlast a switch.
-_MODEL = "llmhelper"
 _DEFAULT_CONTEXT = 32768
 
 
@@ -42,6 +40,7 @@ class Connection:
 @dataclass(frozen=True)
 class _Server:
     url: str
+    model: str
     context: int
     has_key: bool
 
@@ -54,7 +53,7 @@ class _Server:
         return (others, variable) if self.has_key else (others | {variable: "none"}, None)
 
 
-def connect(server: ManagedServer, client: str, url: str | None) -> Connection:
+def connect(server: ManagedServer, client: str, url: str | None, model: str) -> Connection:
     name = _ALIASES.get(client.lower(), client.lower())
     if name not in CLIENTS:
         close = suggestion(name, CLIENTS)
@@ -65,7 +64,7 @@ def connect(server: ManagedServer, client: str, url: str | None) -> Connection:
     status = server.status()
     if not (address := status.url if url is None else checked_url(url, "--url")):
         raise LlmhelperError("No server has been started.", "Run `llmhelper start PROFILE`, or give `--url`.")
-    return CLIENTS[name](_Server(address, status.context or _DEFAULT_CONTEXT, status.needs_key))
+    return CLIENTS[name](_Server(address, model, status.context or _DEFAULT_CONTEXT, status.needs_key))
 
 
 def _json_file(path: str, document: object) -> SettingsFile:
@@ -77,9 +76,13 @@ def _opencode(server: _Server) -> Connection:
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{server.url}/v1"} | key,
-        "models": {_MODEL: {"limit": {"context": server.context, "output": server.longest_answer}}},
+        "models": {server.model: {"limit": {"context": server.context, "output": server.longest_answer}}},
     }
-    settings = {"provider": {"llmhelper": provider}, "model": f"llmhelper/{_MODEL}", "compaction": {"prune": False}}
+    settings = {
+        "provider": {"llmhelper": provider},
+        "model": f"llmhelper/{server.model}",
+        "compaction": {"prune": False},
+    }
     return Connection(
         "opencode",
         server.url,
@@ -92,7 +95,7 @@ def _opencode(server: _Server) -> Connection:
 
 def _codex(server: _Server) -> Connection:
     lines = [
-        f'model = "{_MODEL}"',
+        f"model = {json.dumps(server.model, ensure_ascii=False)}",
         'model_provider = "llmhelper"',
         f"model_context_window = {server.context}",
         'web_search = "disabled"',
@@ -116,7 +119,7 @@ def _codex(server: _Server) -> Connection:
 def _claude_code(server: _Server) -> Connection:
     settings = {
         "ANTHROPIC_BASE_URL": server.url,
-        "ANTHROPIC_MODEL": _MODEL,
+        "ANTHROPIC_MODEL": server.model,
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     }
@@ -133,12 +136,12 @@ def _pi(server: _Server) -> Connection:
         "api": "openai-completions",
         "apiKey": KEY_VARIABLE if server.has_key else "none",
         "compat": {"supportsDeveloperRole": False},
-        "models": [{"id": _MODEL, "contextWindow": server.context, "maxTokens": server.longest_answer}],
+        "models": [{"id": server.model, "contextWindow": server.context, "maxTokens": server.longest_answer}],
     }
     return Connection(
         "pi",
         server.url,
-        f"pi --provider llmhelper --model {_MODEL}",
+        shlex.join(["pi", "--provider", "llmhelper", "--model", server.model]),
         [_json_file("~/.pi/agent/models.json", {"providers": {"llmhelper": provider}})],
         key_variable=KEY_VARIABLE if server.has_key else None,
     )
@@ -148,7 +151,7 @@ def _aider(server: _Server) -> Connection:
     return Connection(
         "aider",
         server.url,
-        f"aider --model openai/{_MODEL} --map-refresh files",
+        shlex.join(["aider", "--model", f"openai/{server.model}", "--map-refresh", "files"]),
         [],
         *server.keyed("OPENAI_API_KEY", OPENAI_API_BASE=f"{server.url}/v1"),
         ["`--map-refresh files` keeps the repository map, which comes early, from changing with each message."],
@@ -156,7 +159,7 @@ def _aider(server: _Server) -> Connection:
 
 
 def _qwen_code(server: _Server) -> Connection:
-    settings = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_MODEL": _MODEL}
+    settings = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_MODEL": server.model}
     return Connection("qwen-code", server.url, "qwen", [], *server.keyed("OPENAI_API_KEY", **settings))
 
 

@@ -15,11 +15,11 @@ from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.files import locked, private_folder
 from llmhelper.home import Home
 from llmhelper.plan.memory import MOST_AUTO_SLOTS
-from llmhelper.pool.members import Member, MemberStatus, fetch, member_from, member_status
-from llmhelper.pool.settings import LOOPBACK, router_arguments
+from llmhelper.pool.members import Member, MemberStatus, common_model, fetch, member_from, member_status
+from llmhelper.pool.settings import ANY_MODEL, LOOPBACK, router_arguments
 from llmhelper.pool.state import PoolState, load_state
 from llmhelper.progress import Progress
-from llmhelper.server.address import check_can_listen, free_port, is_loopback, url_of
+from llmhelper.server.address import USUAL_MODEL, check_can_listen, free_port, is_loopback, url_of
 from llmhelper.server.process import ProcessId, detached
 from llmhelper.supervisor.patience import STOP_DRAIN_S
 
@@ -40,6 +40,8 @@ class PoolStatus:
     name: str
     running: bool = False
     url: str | None = None
+    model: str | None = None
+    """What clients must ask for."""
     pid: int | None = None
     metrics_url: str | None = None
     members: list[MemberStatus] = field(default_factory=list)
@@ -69,8 +71,11 @@ def start_pool(
             raise LlmhelperError("No member answers /health.", "Start one, with a `host` that this machine can reach.")
         own_metrics, slots = free_port(), min(each.slots or MOST_AUTO_SLOTS for each in statuses)
         progress("Starting the router")
-        router = _spawn(folder, router_arguments([each.url for each in members], host, port, own_metrics, slots))
-        PoolState(url, url_of(LOOPBACK, own_metrics, "/metrics"), members, router).save(folder)
+        model, urls = common_model(members), [each.url for each in members]
+        router = _spawn(folder, router_arguments(urls, host, port, own_metrics, slots, model))
+        PoolState(
+            url, USUAL_MODEL if model else ANY_MODEL, url_of(LOOPBACK, own_metrics, "/metrics"), members, router
+        ).save(folder)
         _wait_until_serving(router, url, sum(each.healthy for each in statuses), folder)
     exposed = f"Anyone who can reach {host} can use each member that has no `api_key_file`."
     return replace(pool_status(home, name), warnings=[] if is_loopback(host) else [exposed])
@@ -83,7 +88,7 @@ def pool_status(home: Home, name: str) -> PoolStatus:
     members = _statuses(state.members, home)
     reused, read = sum(each.reused_tokens or 0 for each in members), sum(each.read_tokens or 0 for each in members)
     reuse = PoolReuse(reused, read, sum(each.read_tokens is None for each in members))
-    return PoolStatus(name, True, state.url, state.router.pid, state.metrics_url, members, reuse)
+    return PoolStatus(name, True, state.url, state.model, state.router.pid, state.metrics_url, members, reuse)
 
 
 def stop_pool(home: Home, name: str, progress: Progress) -> PoolStatus:

@@ -1,6 +1,7 @@
 """The servers behind a pool, and what each has reused."""
 
 import contextlib
+import json
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -66,6 +67,15 @@ def member_status(member: Member, home: Home) -> MemberStatus:
     return MemberStatus(
         member.url, fetch(f"{member.url}/health") is not None, None if warm is None else bool(warm), reused, read, slots
     )
+
+
+def common_model(members: list[Member]) -> str | None:
+    """The name that they all give their model, if they all answer and agree."""
+    try:
+        names = {str(json.loads(fetch(f"{each.url}/v1/models") or "{}")["data"][0]["id"]) for each in members}
+    except (LookupError, TypeError, ValueError):
+        return None
+    return names.pop() if len(names) == 1 else None
 
 
 def fetch(url: str) -> str | None:

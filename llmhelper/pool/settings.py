@@ -3,10 +3,16 @@
 import secrets
 from collections.abc import Sequence
 
+from llmhelper.server.address import USUAL_MODEL
+
 LOOPBACK = "127.0.0.1"
+# smg routes by a request's `model`, and llama-server names its model by a path. This name matches every member.
+ANY_MODEL = "unknown"
 
 
-def router_arguments(urls: Sequence[str], host: str, port: int, metrics_port: int, slots: int) -> list[str]:
+def router_arguments(
+    urls: Sequence[str], host: str, port: int, metrics_port: int, slots: int, common_model: str | None
+) -> list[str]:
     settings = {
         "--host": host,
         "--port": port,
@@ -34,4 +40,5 @@ def router_arguments(urls: Sequence[str], host: str, port: int, metrics_port: in
     }
     # llama-server reports no load to smg, and polling would keep a sleeping one awake.
     switches = ["--disable-load-monitoring", "--disable-worker-overload-protection", "--disable-tokenizer-autoload"]
-    return [*(str(word) for pair in settings.items() for word in pair), *switches, "--worker-urls", *urls]
+    aliases = {"--model-alias": f"{USUAL_MODEL}={common_model}"} if common_model not in (None, USUAL_MODEL) else {}
+    return [*(str(word) for pair in (settings | aliases).items() for word in pair), *switches, "--worker-urls", *urls]

@@ -14,6 +14,7 @@ _VERSION, _FILE = 1, "state.json"
 @dataclass(frozen=True)
 class PoolState:
     url: str
+    model: str
     metrics_url: str
     members: list[Member]
     router: ProcessId
@@ -31,6 +32,8 @@ def load_state(folder: Path) -> PoolState | None:
         raise LlmhelperError(f"{path} was written by a newer llmhelper.", "Upgrade llmhelper.")
     try:
         members = [Member(**each) for each in document["members"]]
-        return PoolState(document["url"], document["metrics_url"], members, ProcessId(**document["router"]))
+        return PoolState(
+            document["url"], document["model"], document["metrics_url"], members, ProcessId(**document["router"])
+        )
     except (KeyError, TypeError):
         raise LlmhelperError(f"{path} is damaged.", "End the pool's smg process, then delete the file.") from None

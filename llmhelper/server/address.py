@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 
 from llmhelper.errors import BadInputError, LlmhelperError
 
+# What `connect` has clients ask for. A server answers with its one model whatever is named, so this outlasts a switch.
+USUAL_MODEL = "llmhelper"
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
