@@ -4,11 +4,14 @@ import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
+from llmhelper.errors import LlmhelperError
 from llmhelper.progress import Progress, silent
+
+_T = TypeVar("_T")
 
 
 def private_folder(folder: Path) -> Path:
@@ -17,6 +20,11 @@ def private_folder(folder: Path) -> Path:
         private_folder(folder.parent)
         folder.mkdir(mode=0o700, exist_ok=True)
     return folder
+
+
+def open_private_log(path: Path) -> BinaryIO:
+    private_folder(path.parent)
+    return open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 def flush_to_disk(path: Path) -> None:
@@ -61,6 +69,19 @@ def read_json(path: Path) -> dict[str, Any] | None:
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
     return document if isinstance(document, dict) else None
+
+
+def read_state(path: Path, version: int, parse: Callable[[dict[str, Any]], _T], if_damaged: str) -> _T | None:
+    """For a record of running processes, which must not be taken for missing if it cannot be read."""
+    if not path.exists():
+        return None
+    document = read_json(path) or {}
+    if document.get("version", version) != version:
+        raise LlmhelperError(f"{path} was written by a newer llmhelper.", "Upgrade llmhelper.")
+    try:
+        return parse(document)
+    except (KeyError, TypeError):
+        raise LlmhelperError(f"{path} is damaged.", f"{if_damaged}, then delete the file.") from None
 
 
 @contextlib.contextmanager

@@ -99,6 +99,7 @@ NOTES = prose("notes", 600)
         (BASE, BASE | {"tools": BASE["tools"][::-1]}, "tools_reordered", "tool 1, `agent_2`"),
         (described("Reads."), described("Writes."), "tool_changed", "`agent_1`"),
         (described("Runs in /home/a."), described("Runs in /home/b."), "working_folder", "`agent_1`"),
+        (BASE, BASE | {"tools": [dict(reversed(each.items())) for each in BASE["tools"]]}, "tool_changed", "tool 1"),
         (BASE, small_chat(client="editor"), "other_tools", "`editor_0`"),
         (saying("Today is 2026-12-24."), saying("Today is 2026-12-25."), "date", "system text"),
         (saying("Date: Thu Dec 24 2026"), saying("Date: Fri Dec 25 2026"), "date", "system text"),

@@ -286,3 +286,43 @@ def test_random_traffic_in_every_dialect_leaves_answers_unchanged(workspace, mod
         assert (
             max(distance(bare.log_probabilities(body | {"cache_prompt": False})[0], top) for body, top in asked) < 0.02
         )
+
+
+# As Qwen3.5's: only the answers since the last question keep their thinking, and an answer opens with a tag.
+FORGETFUL = """\
+{%- set last = namespace(question=0) %}
+{%- for m in messages %}{% if m.role == 'user' %}{% set last.question = loop.index0 %}{% endif %}{% endfor %}
+{%- for tool in tools or [] %}{{ tool | tojson }}{% endfor %}
+{%- for m in messages %}<|im_start|>{{ m.role }}{{ '\\n' }}
+{%- if m.role == 'assistant' and loop.index0 > last.question %}[think]{{ m.reasoning_content }}[/think]{% endif %}
+{{- m.content or '' }}{% for call in m.tool_calls or [] %}{{ call.function.name }}{% endfor %}<|im_end|>
+{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}[think]{% endif %}"""
+
+
+@thorough
+def test_a_template_that_drops_thinking_costs_only_what_it_rewrites(workspace, model):
+    (template := workspace.folder / "chat.jinja").write_text(FORGETFUL)
+    # So few checkpoints that a tool loop pushes out the one at its question.
+    client = start(workspace, model("hybrid"), slots=1, checkpoints=4, args=["--chat-template-file", str(template)])
+    body, seen = small_chat(question=prose("first", 200), scale=0.03) | {"max_tokens": 2}, []
+
+    for question in range(3):
+        for call in range(4):
+            floor = min((new_tokens(client, earlier, body) for earlier in seen), default=10**6)
+            # The first rewriting shows that this chat needs a cut at each question.
+            assert client.reading_for(body) <= floor + (64 if (question, call) == (1, 0) else 16), (question, call)
+            seen.append(body)
+            body = agent_turns("chat", body, result=prose(f"{question} {call}", 200))
+        client.ask(small_chat(client="editor", scale=0.03))
+        body = with_turn(seen[-1], "Done.", prose(f"question {question}", 200))
+
+
+@thorough
+def test_a_request_that_goes_straight_through_holds_up_no_chat(workspace, model):
+    client = start(workspace, model("hybrid"), slots=2, context="32k")
+
+    for number in range(2):
+        with client.answering(small_chat(scale=0.01) | {"cache_prompt": False}):
+            client.ask(small_chat(client=f"editor{number}", scale=0.01))
+            assert sum(slot["is_processing"] for slot in client.get("/slots").json()) == 1

@@ -130,6 +130,23 @@ def test_an_evicted_prefix_is_warmed_again_and_no_conversation_pays(workspace, m
     assert tasks_run(workspace) == settled, "the prefix was in its slot, so there was nothing to do"
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("others", [6, 7, 8, 9])
+def test_a_prefix_that_the_next_one_pushes_out_is_not_called_warm(workspace, model, others):
+    """Which slot a read lands on depends on how many other chats came before."""
+    workspace.environment["LLMHELPER_IDLE_SECONDS"] = "0.5"
+    started = workspace.json("start", workspace.profile(model("hybrid"), [small_chat(p) for p in "ab"], cache_ram=4))
+    client, earlier = workspace.client(), [prefix["measured_at"] for prefix in started["prefixes"]]
+    time.sleep(1)
+    for number in range(others):
+        client.post("/completion", {"prompt": [1000 + number] * 300, "n_predict": 1})
+
+    status = workspace.status_when(lambda status: status.prefixes[0].measured_at not in earlier)
+
+    person, prefix = next(pair for pair in zip("ab", status["prefixes"], strict=True) if pair[1]["warm"])
+    assert client.ask(small_chat(person, "Still warm?")).reused >= prefix["tokens"]
+
+
 def test_a_live_conversation_keeps_the_only_slot(workspace, model):
     workspace.environment["LLMHELPER_IDLE_SECONDS"] = "0.5"
     workspace.run("start", workspace.profile(model("attention"), [small_chat()], slots=1, cache_ram=0))

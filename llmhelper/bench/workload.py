@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from llmhelper.cache.bodies import Body
 from llmhelper.cache.conversion import Json, text_of
-from llmhelper.cache.prompts import common_text
+from llmhelper.cache.cuts import common_length
 
 _WORDS = re.findall(
     r"\w+",
@@ -38,7 +38,7 @@ class Team:
         if not rest:
             return self.known[0] | {"messages": [{"role": "system", "content": prose(number, 200)}, opening]}
         text = text_of(opening)
-        common = (common_text(text, text_of(other["messages"][0])) for other in others)
+        common = (common_length(text, text_of(other["messages"][0])) for other in others)
         shared = max((length for length in common if len(text) // 4 < length < len(text)), default=0)
         shared = shared or int(len(text) * (1 - _OWN_SHARE))
         own = f"{number}: {prose(f'rules {number}', len(text) - shared)}"

@@ -5,10 +5,10 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from llmhelper.cache.conversion import Json, substance, text_of
-from llmhelper.cache.prompts import SETTINGS, Prompt, common_text, opening_length, settings_of
+from llmhelper.cache.cuts import common_length
+from llmhelper.cache.prompts import SETTINGS, Prompt, opening_length, settings_of
 from llmhelper.server.api import RefusedError
 
 _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*\.?"
@@ -80,17 +80,19 @@ def find_cause(first: Prompt, second: Prompt, render: Callable[[Json], str]) -> 
     """Templates order the parts as they please, so the part to blame is the one that, made alike, moves the parting."""
     if first.text == second.text:
         return Cause("same", "nowhere: the prompts are the same")
-    one, other, parting = first.chat, second.chat, common_text(first.text, second.text)
+    one, other, parting = first.chat, second.chat, common_length(first.text, second.text)
 
     def moves_parting(chat: Json) -> bool:
         with contextlib.suppress(RefusedError):
-            return common_text(render(chat), second.text) > parting
+            return common_length(render(chat), second.text) > parting
         return False
 
     if moves_parting(one):
         return Cause("template_clock", "in the template's own text")
-    if (tools := other.get("tools") or []) != (one.get("tools") or []) and moves_parting(one | {"tools": tools}):
-        return _in_tools(one.get("tools") or [], tools)
+    before, after = (chat.get("tools") or [] for chat in (one, other))
+    # Key order shows in a rendered tool, and not in a comparison of two dicts.
+    if json.dumps(before) != json.dumps(after) and moves_parting(one | {"tools": after}):
+        return _in_tools(before, after)
     if settings_of(one) != settings_of(other):
         bare = {key: value for key, value in one.items() if key not in SETTINGS}
         if moves_parting(bare | settings_of(other)):
@@ -99,16 +101,10 @@ def find_cause(first: Prompt, second: Prompt, render: Callable[[Json], str]) -> 
     return _in_messages(one["messages"], other["messages"], is_at_end)
 
 
-def _first_difference(first: list[Any], second: list[Any]) -> int:
-    differences = (n for n, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differences, min(len(first), len(second)))
-
-
 def _in_tools(first: list[Json], second: list[Json]) -> Cause:
-    # Key order shows in a rendered tool, and not in a comparison of two dicts.
     texts = [[json.dumps(tool, ensure_ascii=False) for tool in tools] for tools in (first, second)]
     before, after = ([str(tool.get("function", tool).get("name")) for tool in tools] for tools in (first, second))
-    at = _first_difference(*texts)
+    at = common_length(*texts)
     old, new = (names[at] if at < len(names) else None for names in (before, after))
 
     def place(name: str | None) -> str:
@@ -127,7 +123,7 @@ def _in_tools(first: list[Json], second: list[Json]) -> Cause:
 
 def _in_messages(first: list[Json], second: list[Json], is_at_end: bool) -> Cause:
     said = [list(map(substance, messages)) for messages in (first, second)]
-    at = _first_difference(*said)
+    at = common_length(*said)
     if at == min(len(first), len(second)):
         if is_at_end:
             return Cause("continues", f"after message {at - 1}, where the shorter one ends")
@@ -136,7 +132,7 @@ def _in_messages(first: list[Json], second: list[Json], is_at_end: bool) -> Caus
     where = "in the system text" if not at and role in ("system", "developer") else f"at message {at} ({role!s:.16})"
     old, new = text_of(first[at]), text_of(second[at])
     if "\n" in new and old != new:
-        where += f", line {new.count(chr(10), 0, common_text(old, new)) + 1}"
+        where += f", line {new.count(chr(10), 0, common_length(old, new)) + 1}"
     volatile = _volatile(old, new)
     if at >= opening:
         is_last = at == len(first) - 1 == len(second) - 1
@@ -152,12 +148,12 @@ def _in_messages(first: list[Json], second: list[Json], is_at_end: bool) -> Caus
 
 def _shared_after(first: str, second: str) -> int:
     """The length of the later lines that both have."""
-    at = common_text(first, second)
+    at = common_length(first, second)
     return sum(map(len, set(first[at:].splitlines()[1:]) & set(second[at:].splitlines()[1:])))
 
 
 def _volatile(first: str, second: str) -> str | None:
-    at = common_text(first, second)
+    at = common_length(first, second)
     if first[first.rfind("\n", 0, at) + 1 :].startswith(_CLAUDE_CODE_HEADER):
         return "claude_code_header"
     start = max(0, at - _NEARBY)

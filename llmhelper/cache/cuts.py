@@ -42,7 +42,7 @@ class Prefix:
         return ", ".join(source.body.name for source in self.sources)
 
 
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     differences = (n for n, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return next(differences, min(len(first), len(second)))
 

@@ -9,7 +9,7 @@ from llmhelper.cache.causes import Cause, find_cause
 from llmhelper.cache.checkpoints import checkpoints_after, resumed_from
 from llmhelper.cache.conversion import Json
 from llmhelper.cache.cuts import Prefix, common_length
-from llmhelper.cache.prompts import Prompt, common_text
+from llmhelper.cache.prompts import Prompt
 from llmhelper.cache.served import ServedCache
 from llmhelper.cache.slot import SlotTakenError, stray_tokens
 from llmhelper.errors import LlmhelperError
@@ -138,5 +138,5 @@ def _remedy(cause: Cause, is_limited: bool) -> str:
 
 
 def _excerpt(first: str, second: str) -> Excerpt:
-    at = common_text(first, second)
+    at = common_length(first, second)
     return Excerpt(first[max(0, at - _BEFORE) : at], first[at : at + _AFTER], second[at : at + _AFTER])

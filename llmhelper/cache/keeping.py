@@ -10,7 +10,7 @@ from llmhelper.cache.placing import Placer
 from llmhelper.cache.proof import prove, prove_in_slot
 from llmhelper.cache.served import ServedCache
 from llmhelper.cache.slot import Slot, SlotTakenError
-from llmhelper.cache.warming import Warmer, Warming
+from llmhelper.cache.warming import Found, Warmer, Warming
 from llmhelper.progress import Progress
 from llmhelper.status import PrefixStatus
 
@@ -18,6 +18,7 @@ WAITING = "It is in no slot, and none can be spared yet. It is warmed again once
 ASLEEP = "The server has gone to sleep, which empties its cache. It is warmed again after the next client."
 NEW_DAY = "The template puts the date in it, and the day has changed. It is warmed again after the next client."
 LAPSES = (WAITING, ASLEEP, NEW_DAY)
+_PASSES = 3
 
 
 def lapsed(warming: Warming, reason: str) -> Warming:
@@ -31,7 +32,25 @@ class Keeper:
 
     def look(self, last: Warming, progress: Progress, is_quiet: Callable[[], bool]) -> Warming:
         """`is_quiet` turns false when a client arrives, or the server is about to stop."""
-        cache, found = self._cache, self._warmer.find(last.found.bodies)
+        found = self._warmer.find(last.found.bodies)
+        # A read that names no slot may land on that of a prefix which it shares a cut with, and push that one out.
+        for _ in range(_PASSES):
+            last = self._pass(last, found, progress, is_quiet)
+            pairs = zip(found.prefixes, last.statuses, strict=False)
+            lost = [status for prefix, status in pairs if status.warm and self._may_be_gone(prefix)]
+            statuses = [replace(each, warm=False, reason=WAITING) if each in lost else each for each in last.statuses]
+            last = replace(last, statuses=statuses)
+            if not (lost and is_quiet()):
+                break
+        return last
+
+    def _may_be_gone(self, prefix: Prefix) -> bool:
+        """It is in no slot, and something suggests that it has left the host cache."""
+        cache = self._cache
+        return not cache.holdings.holders(prefix) and (cache.log.has_evicted or not cache.plan.cache_is_complete)
+
+    def _pass(self, last: Warming, found: Found, progress: Progress, is_quiet: Callable[[], bool]) -> Warming:
+        cache = self._cache
         earlier = {prefix.tokens: status for prefix, status in zip(last.found.prefixes, last.statuses, strict=False)}
         placer: Placer | None = None
         statuses = []
@@ -50,10 +69,12 @@ class Keeper:
                         self._warm(attempt, placer, decoy)
             report = self._warmer.report(attempt, len(found.prefixes))
             # A miss that a client may have caused says nothing of the prefix.
+            if attempt.hit and (slot := cache.slots.last_used()):  # where the proof found it
+                cache.note(slot.number, prefix.tokens)
             if attempt.refusal or attempt.hit or (attempt.method and not attempt.crowded and is_quiet()):
                 statuses.append(report)
-            elif status and status.warm and cache.plan.cache_is_complete and not cache.log.has_evicted:
-                statuses.append(status)  # nothing suggests that it has left the host cache
+            elif status and status.warm and not self._may_be_gone(prefix):
+                statuses.append(status)
             else:
                 statuses.append(replace(report, reason=WAITING))
         return Warming(found, statuses + found.unusable, last.warnings)

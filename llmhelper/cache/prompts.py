@@ -1,6 +1,5 @@
 """A chat as the server would read it."""
 
-import os
 from dataclasses import dataclass
 from typing import Self
 
@@ -25,10 +24,6 @@ class Prompt:
     def of(cls, api: ServerApi, chat: Json) -> Self:
         text = api.render(chat)
         return cls(chat, text, api.tokenize(text))
-
-
-def common_text(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
 
 
 def settings_of(chat: Json) -> Json:

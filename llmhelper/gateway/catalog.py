@@ -108,7 +108,7 @@ class Catalog:
             for older in [each for each in self.entries if each.key == entry.key or _supersedes(entry, each)]:
                 self._drop(older)
             places = [self._to_disk] if entry.kind == "guess" else [self._to_disk, self._to_memory]
-            if any(place(entry, file) for place in (reversed(places) if entry.kind == "conversation" else places)):
+            if any(place(entry, file) for place in (reversed(places) if entry.is_one_chats else places)):
                 self.entries += (entry,)
             while len(self.entries) > _MOST_ENTRIES or sum(len(each.trail) for each in self.entries) > _MOST_TOKENS:
                 self._drop(min(self.entries, key=lambda each: each.value))
@@ -158,7 +158,7 @@ class Catalog:
     def _move_to_disk(self, entry: Entry) -> None:
         is_kept = False
         with contextlib.suppress(OSError):
-            is_wanted = entry.kind != "conversation" or time.time() - entry.used_at < _WORTH_WRITING_S
+            is_wanted = not entry.is_one_chats or time.time() - entry.used_at < _WORTH_WRITING_S
             if is_wanted and self._fits_on_disk(entry.kind, entry.size):
                 is_kept = self.with_file(entry, lambda file: self._to_disk(entry, file))
         self.memory.discard(entry.key)
@@ -200,5 +200,5 @@ class Catalog:
 
 
 def _supersedes(entry: Entry, older: Entry) -> bool:
-    is_same_chat = entry.kind == older.kind == "conversation" and entry.tenant == older.tenant
+    is_same_chat = entry.is_one_chats and (entry.kind, entry.tenant) == (older.kind, older.tenant)
     return is_same_chat and entry.trail.extends(older.trail)

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from llmhelper.gateway.trail import Trail
 
-Kind = Literal["warm", "prefix", "conversation", "guess"]
-"""From a warm-up file; at a place where chats are known to part; a chat's last turn; on the grid."""
+Kind = Literal["warm", "prefix", "guess", "conversation", "turn"]
+"""From a warm-up file; where chats are known to part; where they may; a chat's last prompt; its last question."""
 
 # Whose a snapshot is: everyone's, that of all clients where they share a cache, or else one key's digest.
 PUBLIC, SHARED = "", "shared"
@@ -20,6 +20,7 @@ _PROSPECTS: dict[Kind, tuple[float, float]] = {
     "warm": (1e6, 1e12),
     "prefix": (1, 72 * _HOUR),
     "conversation": (1, 2 * _HOUR),
+    "turn": (1, 2 * _HOUR),
     "guess": (0.1, 24 * _HOUR),
 }
 
@@ -34,6 +35,10 @@ class Entry:
     size: int = 0
     hits: int = 0
     used_at: float = field(default_factory=time.time)
+
+    @property
+    def is_one_chats(self) -> bool:
+        return self.kind in ("conversation", "turn")
 
     def is_open_to(self, tenant: str) -> bool:
         return self.tenant in (PUBLIC, tenant)

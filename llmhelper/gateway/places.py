@@ -42,15 +42,16 @@ def question_starts(api: ServerApi, chat: Json, trail: Trail) -> list[int]:
     return starts
 
 
-def likely_partings(api: ServerApi, chat: Json, text: str, trail: Trail) -> Iterator[int]:
+def likely_partings(api: ServerApi, chat: Json, text: str, trail: Trail) -> Iterator[Place]:
     """Just before a date or a working folder, and at the end of the tools."""
     opening = chat["messages"][: opening_length(chat["messages"])]
     end = text.find(text_of(opening[-1])[-40:]) if opening else 0
     for pattern in (_FOLDER, DATE):
         if found := pattern.search(text, 0, end + 40):
-            yield trail.common(Trail.of(api.tokenize(text[: found.start()])))
+            yield Place(trail.common(Trail.of(api.tokenize(text[: found.start()]))), "guess")
     if chat.get("tools"):
-        yield from _parting(api, chat | {"messages": opening, "tools": [*chat["tools"], _ANOTHER_TOOL]}, trail)
+        variant = chat | {"messages": opening, "tools": [*chat["tools"], _ANOTHER_TOOL]}
+        yield from (Place(at, "guess") for at in _parting(api, variant, trail))
 
 
 def grid(prefix: int, opening: int) -> list[Place]:

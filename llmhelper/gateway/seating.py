@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from llmhelper.cache.checkpoints import CHECKPOINT_LEAD
+from llmhelper.cache.served import ServedCache
 from llmhelper.gateway.asking import Ask
 from llmhelper.gateway.catalog import Catalog
 from llmhelper.gateway.costs import Costs
@@ -16,6 +17,7 @@ from llmhelper.gateway.trail import Trail
 
 # A client can send its next turn before the gateway has seen its last answer end.
 _GRACE_S = 0.5
+_LOG_LAG_S = 0.02
 
 
 class GoneError(Exception):
@@ -47,9 +49,9 @@ class Job:
 
 
 class Seating:
-    def __init__(self, count: int, catalog: Catalog, costs: Costs, cuts_back_freely: bool) -> None:
-        self._catalog, self._costs, self._freely = catalog, costs, cuts_back_freely
-        self.seats = [Seat(number) for number in range(count)]
+    def __init__(self, cache: ServedCache, catalog: Catalog, costs: Costs) -> None:
+        self._catalog, self._costs, self._log, self._freely = catalog, costs, cache.log, not cache.needs_checkpoints
+        self.seats = [Seat(number) for number in range(cache.plan.slots)]
         self._changed = threading.Condition()
         self._seated: list[Job] = []
         self._queue: list[Job] = []
@@ -80,7 +82,7 @@ class Seating:
     def seat_next_turn(self, job: Job, is_its_chat: Callable[[Seat], bool]) -> Seat | None:
         """The slot that holds this chat's last turn, unless others have been waiting for one."""
         with self._changed:
-            while seats := [seat for seat in self.seats if is_its_chat(seat)]:
+            while seats := [seat for seat in self.seats if is_its_chat(seat) and not self._has_intruder(seat)]:
                 self.check(job)
                 free = [seat for seat in seats if not seat.is_taken]
                 if free and len(self._queue) < len(self._free()):
@@ -123,7 +125,7 @@ class Seating:
     def release(self, job: Job) -> None:
         with self.changing():
             for seat in job.seats:
-                seat.is_taken = False
+                seat.is_taken, seat.released_at = False, time.monotonic()
             job.seats, job.is_reading, job.displaces = [], False, None
             job.has_followed.clear()
             if job in self._seated:
@@ -138,6 +140,10 @@ class Seating:
 
     def _free(self) -> list[Seat]:
         return [seat for seat in self.seats if not seat.is_taken]
+
+    def _has_intruder(self, seat: Seat) -> bool:
+        """A request that went straight through is running there."""
+        return not seat.is_taken and self._log.running_since(seat.number) > seat.released_at + _LOG_LAG_S
 
     def _take(self, job: Job, seats: list[Seat]) -> list[Seat]:
         for seat in seats:
@@ -165,7 +171,8 @@ class Seating:
         return seat.holding.is_open_to(job.tenant) and seat.holding.leads_to(job.trail)
 
     def _choose(self, job: Job) -> Seat:
-        free, stored = self._free(), self._catalog.best(job.trail, job.tenant)[1]
+        free = [seat for seat in self._free() if not self._has_intruder(seat)] or self._free()
+        stored = self._catalog.best(job.trail, job.tenant)[1]
         own = [seat for seat in free if self._is_own(seat, job)]
         if own:
             return max(own, key=lambda seat: self._reach(seat, job))

@@ -53,7 +53,9 @@ class Seat:
     number: int
     holding: Holding = field(default_factory=Holding)
     is_taken: bool = False
+    released_at: float = 0
     used_at: float = 0
+    """By a client, or for a prefix that should stay."""
     has_checkpoints: bool = False
     """It may have some, which a restore must not inherit."""
 

@@ -47,7 +47,7 @@ class Steering:
         self._cache, self._api, self._ledger, self._per_key, self._note = cache, cache.api, ledger, per_key, note
         self.costs = Costs(cache)
         self.catalog = Catalog(cache, snapshots, self.costs)
-        self.seating = Seating(cache.plan.slots, self.catalog, self.costs, not cache.needs_checkpoints)
+        self.seating = Seating(cache, self.catalog, self.costs)
         self.moves = Moves(cache, self.catalog, self.costs, self.seating)
         self._tails, self._misses = Tails(cache.api), Misses(cache.api)
         self._sleeps = cache.log.sleeps
@@ -99,17 +99,18 @@ class Steering:
         """In order of use."""
         questions = places.question_starts(self._api, prompt.chat, trail)
         parting = max(self._misses.nearest(tenant, trail)[0], self.catalog.longest_common(trail, tenant))
-        found = [Place(at, "prefix") for at in [*questions, parting] if at < len(trail) - CHECKPOINT_LEAD]
-        if not self._cache.needs_checkpoints:  # any snapshot serves all that it shares
-            return found
         prefix, messages = max(questions, default=0), prompt.chat["messages"]
         is_opening = opening_length(messages) == len(messages)
+        parts_in_history = not is_opening and parting > prefix + LEAST_GAIN
+        shared = questions if parts_in_history else [*questions, parting]
+        found = [Place(at, "prefix") for at in shared if at < len(trail) - CHECKPOINT_LEAD]
+        if not self._cache.needs_checkpoints:  # any snapshot serves all that it shares
+            return found
         if prefix - at_hand >= LEAST_GAIN:
-            likely = places.likely_partings(self._api, prompt.chat, prompt.text, trail)
-            found += [Place(at, "guess") for at in likely]
-        if not is_opening and parting > prefix + LEAST_GAIN and (tail := self._tails.of(prompt.chat)):
+            found += places.likely_partings(self._api, prompt.chat, prompt.text, trail)
+        if parts_in_history and (tail := self._tails.of(prompt.chat)):
             # The history was rewritten, as when thinking is dropped. It will next be rewritten from here.
-            found.append(Place(len(trail) - tail, "prefix"))
+            found += [Place(len(trail) - tail, "turn"), Place(parting, "guess")]
         return found + places.grid(prefix, len(trail) if is_opening else 0)
 
     def foresee(self, first: Prompt, second: Prompt, shared: int) -> int:
@@ -217,13 +218,10 @@ class Steering:
         try:
             self._api.check_key(key)
             self._clear_of_others(job)
-        except RefusedError as refusal:
-            if refusal.status == _UNAUTHORIZED:
+        except Exception as error:
+            self.seating.release(job)
+            if isinstance(error, RefusedError) and error.status == _UNAUTHORIZED:
                 return Passage(body)
-            self.seating.release(job)
-            raise
-        except BaseException:
-            self.seating.release(job)
             raise
 
         def end(answered: bool | None) -> None:

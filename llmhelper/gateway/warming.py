@@ -12,7 +12,7 @@ from llmhelper.cache.proof import check_conversion, proof_request, proof_tokens
 from llmhelper.cache.served import ServedCache
 from llmhelper.cache.warming import Found, Warmer, Warming
 from llmhelper.gateway.entries import PUBLIC, Entry
-from llmhelper.gateway.places import Place
+from llmhelper.gateway.places import Place, grid, likely_partings
 from llmhelper.gateway.seating import Job
 from llmhelper.gateway.steering import Steering
 from llmhelper.gateway.trail import Trail
@@ -82,7 +82,7 @@ class SteeredWarmer:
             if not (entry and self._catalog.is_there(entry)):
                 # A job reads up to its last token, so it gets one more.
                 with self._job(PUBLIC, Trail.of((*trail.tokens, -1))) as job:
-                    job.places = [Place(cut, "warm")]
+                    job.places = [Place(cut, "warm"), *self._guesses(prefix, whole)]
                     self._steering.prepare(job, None, warming)
                     if not (entry := self._catalog.exactly(trail, PUBLIC)):  # all of it was at hand
                         self._moves.read(job.seats[0], job, trail)
@@ -92,6 +92,14 @@ class SteeredWarmer:
                 entry.kind = "warm"
                 self._pinned.append(entry)
         return "replayed" if not entry else "read" if attempt.tokens_read else "restored"
+
+    def _guesses(self, prefix: Prefix, trail: Trail) -> list[Place]:
+        """A prefix is read only once, so it is now that it must be cut for the chats that no file foresees."""
+        if not self._cache.needs_checkpoints:
+            return []
+        api, body = self._cache.api, prefix.sources[0].body
+        chat = body.dialect.to_chat(body.request)
+        return [*likely_partings(api, chat, api.render(chat), trail), *grid(len(trail), 0)]
 
     def _prove(self, prefix: Prefix) -> Usage:
         api, source = self._cache.api, prefix.sources[0]

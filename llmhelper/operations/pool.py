@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llmhelper.errors import BadInputError, LlmhelperError
-from llmhelper.files import locked, private_folder
+from llmhelper.files import locked, open_private_log
 from llmhelper.home import Home
 from llmhelper.plan.memory import MOST_AUTO_SLOTS
 from llmhelper.pool.members import Member, MemberStatus, common_model, fetch, member_from, member_status
@@ -108,7 +108,8 @@ def _statuses(members: list[Member], home: Home) -> list[MemberStatus]:
 def _spawn(folder: Path, arguments: list[str]) -> ProcessId:
     # Prompts must not go to a proxy.
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-    with open(private_folder(folder) / _LOG, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as log:
+    (folder / _LOG).unlink(missing_ok=True)
+    with open_private_log(folder / _LOG) as log:
         command = [sys.executable, "-P", "-m", "llmhelper.pool.router"]
         child = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=log, stderr=log, cwd=folder, env=environment, **detached()

@@ -2,9 +2,9 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-from llmhelper.errors import LlmhelperError
-from llmhelper.files import read_json, write_json
+from llmhelper.files import read_state, write_json
 from llmhelper.pool.members import Member
 from llmhelper.server.process import ProcessId
 
@@ -24,16 +24,9 @@ class PoolState:
 
 
 def load_state(folder: Path) -> PoolState | None:
-    path = folder / _FILE
-    if not path.exists():
-        return None
-    document = read_json(path) or {}
-    if document.get("version", _VERSION) != _VERSION:
-        raise LlmhelperError(f"{path} was written by a newer llmhelper.", "Upgrade llmhelper.")
-    try:
-        members = [Member(**each) for each in document["members"]]
-        return PoolState(
-            document["url"], document["model"], document["metrics_url"], members, ProcessId(**document["router"])
-        )
-    except (KeyError, TypeError):
-        raise LlmhelperError(f"{path} is damaged.", "End the pool's smg process, then delete the file.") from None
+    return read_state(folder / _FILE, _VERSION, _parsed, "End the pool's smg process")
+
+
+def _parsed(document: dict[str, Any]) -> PoolState:
+    members, router = [Member(**each) for each in document["members"]], ProcessId(**document["router"])
+    return PoolState(document["url"], document["model"], document["metrics_url"], members, router)

@@ -73,6 +73,11 @@ class ServerLog:
     def last_activity(self) -> float:
         return max(list(self.last_active.values()), default=0)
 
+    def running_since(self, slot: int) -> float:
+        """0 if it is idle."""
+        request = self._running.get(slot)
+        return request.began_at if request else 0
+
     def kept_since(self, slot: int, task: int) -> int | None:
         """How many of its first tokens a slot has kept through all the tasks after this one; None if it ran none."""
         return next((tokens for later, tokens in self._kept.get(slot, []) if later > task), None)

@@ -2,9 +2,9 @@
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
-from llmhelper.errors import LlmhelperError
-from llmhelper.files import read_json, write_json
+from llmhelper.files import read_state, write_json
 from llmhelper.server.process import ProcessId
 from llmhelper.status import Status
 
@@ -52,25 +52,18 @@ class Record:
 
 
 def load_record(folder: Path) -> Record | None:
-    path = folder / _FILE
-    if not path.exists():
-        return None
-    document = read_json(path) or {}
-    if document.get("version", _VERSION) != _VERSION:
-        raise LlmhelperError(f"{path} was written by a newer llmhelper.", "Upgrade llmhelper.")
-    try:
-        return Record(
-            request=Request(**document["request"]),
-            host=document["host"],
-            port=document["port"],
-            status=Status.from_json(document["status"]),
-            supervisor=document["supervisor"] and ProcessId(**document["supervisor"]),
-            server=document["server"] and ProcessId(**document["server"]),
-            control=document["control"] and Control(**document["control"]),
-            code=document.get("code", ""),
-            inputs=document.get("inputs", {}),
-        )
-    except (KeyError, TypeError):
-        raise LlmhelperError(
-            f"{path} is damaged.", "End any llama-server that llmhelper started under this name, then delete the file."
-        ) from None
+    return read_state(folder / _FILE, _VERSION, _parsed, "End any llama-server that llmhelper started under this name")
+
+
+def _parsed(document: dict[str, Any]) -> Record:
+    return Record(
+        request=Request(**document["request"]),
+        host=document["host"],
+        port=document["port"],
+        status=Status.from_json(document["status"]),
+        supervisor=document["supervisor"] and ProcessId(**document["supervisor"]),
+        server=document["server"] and ProcessId(**document["server"]),
+        control=document["control"] and Control(**document["control"]),
+        code=document.get("code", ""),
+        inputs=document.get("inputs", {}),
+    )

@@ -1,6 +1,5 @@
 """Bring a supervisor into being."""
 
-import os
 import pickle
 import subprocess
 import sys
@@ -9,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from llmhelper.errors import LlmhelperError
-from llmhelper.files import private_folder
+from llmhelper.files import open_private_log
 from llmhelper.server.process import ProcessId, detached
 from llmhelper.supervisor.launch import Launch
 
@@ -23,8 +22,8 @@ def registered(launch: Launch, supervisor_pid: int) -> Launch:
 
 def spawn_supervisor(folder: Path, launching: AbstractContextManager[Launch]) -> None:
     """The child loads its code while the launch is made, and starts nothing until it is on record."""
-    crash_log = private_folder(folder) / "supervisor.log"
-    with open(crash_log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:
+    crash_log = folder / "supervisor.log"
+    with open_private_log(crash_log) as output:
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", "llmhelper.supervisor"],
             stdin=subprocess.PIPE,

@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from datetime import date
 from typing import Any
 
 from llmhelper.cache import keeping
@@ -34,7 +33,6 @@ class SteeredTending(Tending):
         self.steering = self._steering = Steering(self._cache, snapshots, self._ledger, per_key, self._journal.note)
         self._steered = SteeredWarmer(self._cache, self._steering, self._warmer)
         self._chats = SteeredConversations(self._cache, self._steering)
-        self._requests_at_rest = 0
         self.warm(self._launch.bodies, progress)
         with self._steering_errors():
             self._steered.stock(progress)
@@ -75,31 +73,24 @@ class SteeredTending(Tending):
             self.steering.seating.close()
             self.steering.catalog.close(progress)
 
-    def keep_warm(self) -> None:
-        """Only clients' traffic ever leads to a request."""
+    def _look(self) -> None:
         log, requests, now = self._cache.log, self._cache.client_requests(), time.monotonic()
         is_quiet = self._steering.seating.is_idle and now - log.last_activity >= self._launch.patience.idle_s
-        has_had_clients = requests > self._requests_at_rest
-        if self._day != date.today():
-            self._day = date.today()
-            if any(source.is_dated for prefix in self._warming.found.prefixes for source in prefix.sources):
-                self._publish(keeping.lapsed(self._warming, keeping.NEW_DAY))
-                has_had_clients |= requests > self._requests_at_dawn
-            self._requests_at_dawn = requests
+        self._notice_new_day(requests)
+        has_had_clients = requests > self._requests_at_look
         if now - self._looked_at > _LOOK_EVERY_S or (has_had_clients and is_quiet):
             self._looked_at = now
             self._publish(keeping.lapsed(self._warming, _LOST) if self._steered.has_lost_some() else self._warming)
         if has_had_clients and is_quiet and not (log.asleep or self.is_ending):
-            self._requests_at_rest = requests
+            self._requests_at_look = requests
             self._rest()
 
     def _rest(self) -> None:
         self._steering.catalog.write_notes()
-        with contextlib.suppress(LlmhelperError, OSError):
-            if any(status.reason in (_LOST, keeping.NEW_DAY) for status in self._warming.statuses):
-                self.warm(self._warming.found.bodies, silent)
-            if self._launch.profile.may_sleep:  # sleep empties the slots
-                self._chats.set_all_aside(silent)
+        if any(status.reason in (_LOST, keeping.NEW_DAY) for status in self._warming.statuses):
+            self.warm(self._warming.found.bodies, silent)
+        if self._launch.profile.may_sleep:  # sleep empties the slots
+            self._chats.set_all_aside(silent)
 
     def _publish(self, warming: Warming) -> None:
         """With the learnt prefixes that are still there, and whatever has gone wrong with snapshots."""

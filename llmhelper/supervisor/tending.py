@@ -49,7 +49,7 @@ class Tending:
         self._warming = Warming(Found(), [], [])
         self._requests_at_look = self._requests_at_dawn = self._sleeps = 0
         self._day, self._looked_at = date.today(), time.monotonic()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self.is_ending = self._has_restored_by_hand = False
 
     def bring_up(self, progress: Progress) -> None:
@@ -115,14 +115,26 @@ class Tending:
         if not self._lock.acquire(blocking=False):
             return
         try:
-            if self._is_due():
-                requests = self._requests_at_look = self._cache.client_requests()
-                self._looked_at = time.monotonic()
-                self._conclude(self._keeper.look(self._warming, silent, lambda: self._is_quiet(requests)))
+            self._look()
         except LlmhelperError as error:
             self._journal.note(f"could not warm again: {error.message}")
         finally:
             self._lock.release()
+
+    def _look(self) -> None:
+        if self._is_due():
+            requests = self._requests_at_look = self._cache.client_requests()
+            self._looked_at = time.monotonic()
+            self._conclude(self._keeper.look(self._warming, silent, lambda: self._is_quiet(requests)))
+
+    def _notice_new_day(self, requests: int) -> None:
+        if self._day != date.today():
+            self._day = date.today()
+            if any(source.is_dated for prefix in self._warming.found.prefixes for source in prefix.sources):
+                self._conclude(keeping.lapsed(self._warming, keeping.NEW_DAY))
+                # Yesterday's clients will be back, and should not be the ones to find out.
+                self._requests_at_look = min(self._requests_at_look, self._requests_at_dawn)
+            self._requests_at_dawn = requests
 
     def _is_quiet(self, requests: int) -> bool:
         return not self.is_ending and requests == self._cache.client_requests() and not self._cache.api.is_busy()
@@ -132,13 +144,7 @@ class Tending:
         if self._sleeps != log.sleeps:
             self._sleeps = log.sleeps
             self._conclude(keeping.lapsed(self._warming, keeping.ASLEEP))
-        if self._day != date.today():
-            self._day = date.today()
-            if any(source.is_dated for prefix in self._warming.found.prefixes for source in prefix.sources):
-                self._conclude(keeping.lapsed(self._warming, keeping.NEW_DAY))
-                # Yesterday's clients will be back, and should not be the ones to find out.
-                self._requests_at_look = min(self._requests_at_look, self._requests_at_dawn)
-            self._requests_at_dawn = requests
+        self._notice_new_day(requests)
         waits = any(each.reason == keeping.WAITING for each in self._warming.statuses)
         has_cause = requests > self._requests_at_look or (
             waits and self._looked_at < log.last_activity + LIVE_FOR_S < now
