@@ -34,6 +34,7 @@ def mixed_request(client, number):
     return timings["cache_n"], timings["prompt_n"]
 
 
+@pytest.mark.thorough
 @each_kind(usually="attention")
 def test_status_equals_the_sums_of_the_replies(workspace, model, kind):
     workspace.run("start", workspace.profile(model(kind), [small_chat(person, scale=0.03) for person in "ab"]))

@@ -12,7 +12,7 @@ import pytest
 from llmhelper.cache.window import make_reusable
 from llmhelper.digests import checksum
 from tests.support.client import bare_server, distance
-from tests.support.models import KINDS, WINDOW, write_adapter
+from tests.support.models import WINDOW, each_kind, write_adapter
 from tests.support.workload import small_chat
 
 TOLERANCE = 0.02
@@ -52,7 +52,7 @@ def overwrite_the_middle(path):
         file.write(b"\x3c" * 50_000)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@each_kind(usually="hybrid")
 def test_answers_survive_restarts_damage_and_other_weights(workspace, model, cold, kind):
     weights = shutil.copyfile(model(kind), workspace.folder / "model.gguf")
     client = workspace.client()
@@ -78,7 +78,7 @@ def test_answers_survive_restarts_damage_and_other_weights(workspace, model, col
     assert max(distances(client, cold(kind, seed=1))) < TOLERANCE
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@each_kind(usually="hybrid")
 def test_the_comparison_catches_a_snapshot_forced_in_from_other_weights(workspace, model, cold, kind):
     def start_alone(seed):
         shutil.rmtree(workspace.home / "snapshots", ignore_errors=True)
@@ -94,7 +94,11 @@ def test_the_comparison_catches_a_snapshot_forced_in_from_other_weights(workspac
     assert min(distances(workspace.client(), cold(kind))) > TOLERANCE
 
 
-@pytest.mark.parametrize("flags", [["-fa", "on"], ["-fa", "off"], ["--swa-full"]], ids=" ".join)
+@pytest.mark.parametrize(
+    "flags",
+    [["-fa", "on"], *(pytest.param(each, marks=pytest.mark.thorough) for each in (["-fa", "off"], ["--swa-full"]))],
+    ids=" ".join,
+)
 def test_a_restored_window_changes_no_answer(workspace, model, binary, flags):
     """Whether a chat goes on from the cut, or parts inside the window that was saved."""
     parts_early = small_chat("a")
@@ -123,6 +127,7 @@ def test_a_window_file_of_another_version_is_left_alone(workspace, model):
         assert file.read_bytes() == content
 
 
+@pytest.mark.thorough
 def test_answers_follow_rope_settings_and_adapters(workspace, model, binary):
     adapter = workspace.folder / "adapter.gguf"
 

@@ -111,9 +111,10 @@ class Chaos:
 KINDS = ["command", "two at once", "kill server", "kill supervisor", "kill command", "interrupt command", "full disk"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("seed", "steps"),
-    [(1, len(KINDS)), pytest.param(2, 200, marks=[pytest.mark.thorough, pytest.mark.timeout(3600)])],
+    [(1, len(KINDS)), pytest.param(2, 200, marks=pytest.mark.timeout(3600))],
 )
 def test_random_steps(workspace, model, binary, seed, steps):
     chaos = Chaos(workspace, model, binary, seed)

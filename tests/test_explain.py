@@ -47,6 +47,7 @@ def test_reusable_tokens_is_what_the_server_then_reuses(workspace, model, kind, 
     assert workspace.json("status")["reuse"]["requests"] == 6
 
 
+@pytest.mark.thorough
 def test_the_cuts_of_a_warm_prefix_count(workspace, model):
     first = chat(tools=8)
     workspace.run("start", workspace.profile(model("hybrid"), [first], shared_until="agent_4"))

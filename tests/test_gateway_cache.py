@@ -38,17 +38,12 @@ def test_trails_part_where_their_tokens_do(shared, one, other):
     assert Trail.of(shared + one).common(Trail.of(shared + other)) == common_length(shared + one, shared + other)
 
 
-@pytest.mark.parametrize(
-    ("kind", "dialect", "chats", "scale"),
-    [
-        ("hybrid", "chat", 6, 0.03),
-        *(pytest.param(kind, dialect, 12, 0.1, marks=thorough) for kind, dialect in zip(KINDS, ROUTES, strict=True)),
-    ],
-)
-def test_a_teams_day_stays_near_the_floor(workspace, model, kind, dialect, chats, scale):
+@thorough
+@pytest.mark.parametrize(("kind", "dialect"), list(zip(KINDS, ROUTES, strict=True)))
+def test_a_teams_day_stays_near_the_floor(workspace, model, kind, dialect):
     client = start(workspace, model(kind))
 
-    spent = day.replay(client, lambda: workspace.run("restart"), scale, seed=3, chats=chats, dialect=dialect)
+    spent = day.replay(client, lambda: workspace.run("restart"), seed=3, dialect=dialect)
 
     assert spent.floor <= spent.read <= 1.25 * spent.floor
     assert spent.read_in_all <= 1.5 * spent.floor
@@ -94,9 +89,10 @@ def test_chats_that_arrive_together_read_their_prefix_once(workspace, model, dia
 
     length = len(client.tokens(bodies[0]))
     assert client.tokens_read() < 1.2 * length + sum(new_tokens(client, bodies[0], body) for body in bodies)
-    # b9222 would abort at the second of two one-token requests that are the same.
-    for _ in range(2):
-        assert client.reading_for(bodies[3] | {"max_tokens": 1}, dialect) < 32
+    # b9222 would abort at a prompt that ends where its slot does, or where a checkpoint does.
+    client.ask_at_once([bodies[3]] * 3, dialect)
+    for tokens in (1, 1, 2, 2):
+        assert client.reading_for(bodies[3] | {"max_tokens": tokens}, dialect) < 32
     called = agent_turns(dialect, bodies[3])
     before, cost = client.tokens_read(), client.ask_as_is(called, dialect)
     assert client.tokens_read() - before <= cost.prompt - len(client.tokens(bodies[3])) + AGAIN
@@ -180,6 +176,7 @@ def test_each_miss_has_its_reason_and_prefixes_are_warm_after_a_start(workspace,
     assert not [path for path in files if path.stat().st_mode & 0o077 or b"Today is" in path.read_bytes()]
 
 
+@pytest.mark.thorough
 def test_warm_up_files_named_saves_and_a_damaged_store(workspace, model):
     client = start(workspace, model("hybrid"), [small_chat(person) for person in "ab"], slots=1)
     shared = client.shared(small_chat("a"), small_chat("b"))

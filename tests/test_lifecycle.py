@@ -10,7 +10,8 @@ import subprocess
 import sys
 
 import httpx
-import psutil
+import psutilfrom unittest.mock import ANY
+
 import pytest
 
 from llmhelper.server.process import ProcessId
@@ -174,6 +175,8 @@ def test_reuse_counts_clients_and_not_llmhelper(workspace, model):
         "reused_tokens": sum(cost.reused for cost in costs),
         "read_tokens": sum(cost.prompt - cost.reused for cost in costs),
         "unknown_requests": 1,
+        "misses": ANY,
+        "saved_seconds": ANY,
     }
     assert workspace.json("restart")["reuse"]["read_tokens"] == 0
 

@@ -25,7 +25,7 @@ def chats_of(team):
 
 @pytest.mark.parametrize("paths", ["differ", pytest.param("agree", marks=pytest.mark.thorough)])
 def test_a_pool_keeps_prefixes_together_and_outlasts_a_member(workspace, model, paths):
-    path = shutil.copy(model("attention"), workspace.folder) if paths == "differ" else model("attention")
+    path = shutil.copy(model("attention"), workspace.folder / "copy.gguf") if paths == "differ" else model("attention")
     (keys := workspace.folder / "keys").write_text("sesame\n")
     settings = {"gateway": True, "memory": "1200MiB", "context": 1024, "api_key_file": keys}
     ports, metrics, port = [workspace.port, free_port()], free_port(), free_port()

@@ -54,6 +54,7 @@ def test_a_killed_and_a_frozen_server_come_back_warm(workspace, model):
     assert not is_alive(status["pid"])
 
 
+@pytest.mark.thorough
 def test_a_crash_loop_is_given_up_with_its_cause(workspace, model):
     weights = shutil.copyfile(model("attention"), workspace.folder / "model.gguf")
     started = workspace.json("start", workspace.profile(weights))
@@ -69,6 +70,7 @@ def test_a_crash_loop_is_given_up_with_its_cause(workspace, model):
     assert workspace.json("status", expect=3)["restarts"] == 0, "one that never ran is not tried again"
 
 
+@pytest.mark.thorough
 def test_after_running_out_of_memory_the_cache_is_halved(workspace, model, binary):
     """The script stands in for an allocation that fails, which this host must not be driven to."""
     wrapper = script(
@@ -132,6 +134,7 @@ def test_a_port_taken_during_a_crash_is_left_alone(workspace, model):
     workspace.status_when(lambda status: status.state == "ready")
 
 
+@pytest.mark.thorough
 def test_a_load_that_stalls_fails_and_a_slow_one_does_not(workspace, model, binary):
     workspace.environment["LLMHELPER_HANG_SECONDS"] = "2"
 

@@ -39,9 +39,13 @@ def check_team(client, dialect, is_recent_build, scale=0.1, crowds=("cadb", "aba
 @pytest.mark.parametrize(
     ("kind", "dialect"),
     [
-        pytest.param(kind, dialect, marks=() if row == column else pytest.mark.thorough)
-        for row, kind in enumerate(KINDS)
-        for column, dialect in enumerate(ROUTES)
+        pytest.param(
+            kind,
+            dialect,
+            marks=() if (kind, dialect) in (("hybrid", "responses"), ("sliding", "messages")) else pytest.mark.thorough,
+        )
+        for kind in KINDS
+        for dialect in ROUTES
     ],
 )
 def test_a_team_is_warm_after_a_start_and_a_restart(workspace, model, is_recent_build, kind, dialect):
@@ -65,6 +69,7 @@ def test_a_team_is_warm_after_a_start_and_a_restart(workspace, model, is_recent_
     check_team(client, dialect, is_recent_build)
 
 
+@pytest.mark.thorough
 @each_kind(usually="hybrid")
 def test_a_team_warmed_on_a_server_that_already_has_clients(workspace, model, is_recent_build, kind):
     workspace.run("start", workspace.profile(model(kind)))
@@ -95,6 +100,7 @@ def test_a_full_size_prefix_on_a_hybrid(workspace, model, is_recent_build):
     check_team(client, "chat", is_recent_build, scale=1)
 
 
+@pytest.mark.thorough
 @each_kind(usually="sliding")
 def test_a_lone_person_reuses_99_percent(workspace, model, is_recent_build, kind):
     client = workspace.client()
@@ -118,6 +124,7 @@ def test_named_text_ends_the_shared_part_of_one_example(workspace, model):
     assert shared - 1 <= client.ask(small_chat("c")).reused <= shared
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dialect", ROUTES)
 def test_bodies_that_part_inside_the_first_user_message(workspace, model, dialect):
     def body(question):
@@ -142,6 +149,7 @@ def test_more_prefixes_than_slots_come_back_from_the_host_cache(workspace, model
         assert client.ask(small_chat(person, next(_questions))).reused >= prefix["tokens"]
 
 
+@pytest.mark.thorough
 def test_every_slot_can_fill_the_context_at_once(workspace, model):
     workspace.run("start", workspace.profile(model("attention"), context=1000))
     client = workspace.client()

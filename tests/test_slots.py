@@ -44,6 +44,7 @@ def test_three_conversations_go_on_after_a_restart(workspace, model, is_recent_b
         assert client.ask(small_chat(person, "Something new?")).reused >= prefix["tokens"]
 
 
+@pytest.mark.thorough
 def test_a_lone_slot_keeps_its_prefix_and_its_conversation(workspace, model):
     workspace.run("start", workspace.profile(model("attention"), [small_chat()], slots=1))
     chat = Conversation(workspace.client(), small_chat("c", client="editor"))
@@ -56,6 +57,7 @@ def test_a_lone_slot_keeps_its_prefix_and_its_conversation(workspace, model):
     assert chat.say("Go on.") <= 0
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["sliding", "hybrid"])
 def test_a_chat_without_checkpoints_comes_back_only_where_it_does_no_harm(workspace, model, kind):
     workspace.run("start", workspace.profile(model(kind), [small_chat()]))
@@ -74,6 +76,7 @@ def test_a_chat_without_checkpoints_comes_back_only_where_it_does_no_harm(worksp
     assert client.ask(small_chat("a", "Another?")).reused >= status["prefixes"][0]["tokens"]
 
 
+@pytest.mark.thorough
 def test_by_hand(workspace, model):
     (workspace.folder / "key").write_text("a-key\n")
     profile = workspace.profile(model("attention"), [small_chat()], api_key_file="key")
@@ -159,6 +162,7 @@ def test_a_live_conversation_keeps_the_only_slot(workspace, model):
     assert chat.say("Go on.") <= 0
 
 
+@pytest.mark.thorough
 def test_a_new_day_is_warmed_by_itself(workspace, model):
     workspace.environment["LLMHELPER_IDLE_SECONDS"] = "0.5"
     template = "{{ strftime_now('%Y-%m-%d') }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}<|bot|>"

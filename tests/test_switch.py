@@ -3,6 +3,8 @@
 import json
 import threading
 
+import pytest
+
 from tests.support.client import free_port
 from tests.support.models import damaged_copy, each_kind
 from tests.support.workload import chat, small_chat
@@ -56,6 +58,7 @@ def test_a_switch_that_fails_leaves_the_old_profile_warm(workspace, model):
     assert (status["rolled_back_from"], status["prefixes"][0]["method"]) == ("damaged", "restored")
 
 
+@pytest.mark.thorough
 def test_a_switch_is_undone_even_if_its_command_is_killed(workspace, model):
     workspace.run("start", workspace.profile(model("attention"), [small_chat()]))
     damaged = workspace.profile(damaged_copy(model("attention"), workspace.folder / "damaged.gguf"), name="damaged")
@@ -67,6 +70,7 @@ def test_a_switch_is_undone_even_if_its_command_is_killed(workspace, model):
     assert assert_answers_warm(workspace)["rolled_back_from"] == "damaged"
 
 
+@pytest.mark.thorough
 def test_running_requests_finish_first_but_not_for_ever(workspace, model):
     workspace.run("start", workspace.profile(model("attention"), context="32k", slots=1))
     client, endings, hang_up = workspace.client(), [], threading.Event()
@@ -96,6 +100,7 @@ def test_running_requests_finish_first_but_not_for_ever(workspace, model):
     assert "not waiting any longer" in workspace.run("logs").stdout
 
 
+@pytest.mark.thorough
 def test_a_supervisor_from_before_an_upgrade_is_replaced(workspace, model):
     first = workspace.json("start", workspace.profile(model("attention"), [small_chat()]))
     assert "switch" in workspace.run("start", workspace.profile(model("hybrid"), name="other"), expect=1).stderr

@@ -9,6 +9,7 @@ from tests.support.workload import chat, in_dialect, small_chat
 TEAM = [small_chat("a"), small_chat("b")]
 
 
+@pytest.mark.thorough
 def test_running_it_again_leaves_the_server_up(workspace, model):
     """b9222 aborts on a hybrid if it is sent the prompt that a slot holds."""
     pid = workspace.json("start", workspace.profile(model("hybrid"), TEAM))["pid"]

@@ -60,6 +60,11 @@ class Catalog:
     def exactly(self, trail: Trail, tenant: str) -> Entry | None:
         return next((each for each in self._open_to(tenant) if each.trail == trail), None)
 
+    def chats(self) -> list[Entry]:
+        """The last snapshot of each conversation, the most recently used first."""
+        own = [each for each in self.entries if each.is_one_chats]
+        return sorted((each for each in own if not each.is_passed_by(own)), key=lambda each: -each.used_at)
+
     def can_keep(self, kind: Kind, tokens: int) -> bool:
         size = self._costs.size_of(tokens)
         return self._fits_on_disk(kind, size) or (kind != "guess" and size <= self.memory.limit)

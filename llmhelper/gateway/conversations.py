@@ -38,9 +38,7 @@ class SteeredConversations:
     def save(self, name: str, server: str, profile: str, progress: Progress) -> list[Outcome]:
         """The slots' conversations, and those that the gateway has set aside, up to as many as there are slots."""
         failed = self.set_all_aside(progress).count(None)
-        chats = sorted(
-            (each for each in self._catalog.entries if each.kind == "conversation"), key=lambda e: -e.used_at
-        )
+        chats = self._catalog.chats()
         slots = [slot for entry in chats[: self._cache.plan.slots] if (slot := self._copy(entry))]
         failed += min(len(chats), self._cache.plan.slots) - len(slots)
         saves, kind = Saves(self._store), self._cache.plan.footprint.shape.kind

@@ -40,6 +40,9 @@ class Entry:
     def is_one_chats(self) -> bool:
         return self.kind in ("conversation", "turn")
 
+    def is_passed_by(self, others: "list[Entry]") -> bool:
+        return any(other is not self and other.trail.extends(self.trail) for other in others)
+
     def is_open_to(self, tenant: str) -> bool:
         return self.tenant in (PUBLIC, tenant)
 

@@ -27,6 +27,7 @@ class Moves:
         self._cache, self._api, self._plan = cache, cache.api, cache.plan
         self._catalog, self._costs, self._seating = catalog, costs, seating
         self._freely = not cache.needs_checkpoints
+        self._may_abort = cache.plan.restore_keeps_checkpoints and bool(cache.plan.footprint.shape.state_bytes)
 
     def catch_up(self, holding: Holding) -> Prompt | None:
         """Render the turn that a slot holds, if that was put off."""
@@ -111,6 +112,9 @@ class Moves:
         if holding.is_exact and holding.trail == trail:
             return
         common = holding.trail.common(trail)
+        if common == len(trail) and self._may_abort:
+            self._leave_last_token(seat, job, trail)
+            holding, common = seat.holding, common - 1
         seat.forget()  # in case it fails halfway
         usage = self._api.prefill(trail.tokens, seat.number, lambda fraction: progress("", fraction))[1]
         job.tokens_read += usage.read
@@ -118,6 +122,11 @@ class Moves:
         seat.holding = Holding(job.tenant, trail, checkpoints=checkpoints)
         if usage.read >= CHECKPOINT_LEAD:
             self.note_checkpoint(seat.holding, len(trail))
+
+    def _leave_last_token(self, seat: Seat, job: Job, trail: Trail) -> None:
+        """b9222 aborts on a hybrid if a prompt ends just where its slot, or one of the slot's checkpoints, does."""
+        *head, last = trail.tokens
+        self.read(seat, job, Trail.of([*head, next(each for each in stray_tokens(2) if each != last)]))
 
     def read_through_cuts(self, seat: Seat, job: Job, start: int, progress: Progress = silent) -> None:
         """The cuts are chosen anew after each, as speeds become known and other requests ask for theirs."""
@@ -148,13 +157,15 @@ class Moves:
         """Whatever else must be read before the server gets the request itself. No token of it is read twice."""
         length, holding = len(job.trail), seat.holding
         common, wanted = holding.trail.common(job.trail), 0
+        if common == length:
+            if self._may_abort:
+                self._leave_last_token(seat, job, job.trail)
+            return
         if job.ask and not job.ask.can_name_slot:
             # The server gives such a request the idle slot that is most like it, so this one must be.
             to_beat = max(self._seating.rival_common(job), int(self._plan.slot_similarity * length))
-            wanted = length - 1 if hides_rivals else min(to_beat + 1, length - 1) if common <= to_beat else 0
+            wanted = length - 1 if hides_rivals else min(to_beat + 1, length - 1)
         if not self._freely and tail and tail > CHECKPOINT_LEAD and common < length - tail - LEAST_GAIN:
             wanted = max(wanted, length - tail)  # the server takes a checkpoint where it resumes
-        if not self._freely and common == length:
-            wanted = length - CHECKPOINT_LEAD + 1  # b9222 aborts on a hybrid if a prompt equals what its slot holds
-        if wanted > 0:
+        if wanted > common:
             self.read(seat, job, job.trail.first(wanted))

@@ -53,14 +53,14 @@ class SteeredWarmer:
         entries = sorted(self._catalog.entries, key=lambda each: (-each.value, -len(each.trail)))
         chosen: list[Entry] = []
         for entry in (each for each in entries if each.kind == "prefix" and each.tenant != PUBLIC):
-            if len(chosen) < len(self._seating.seats) and not _is_passed(entry, chosen + self._pinned):
+            if len(chosen) < len(self._seating.seats) and not entry.is_passed_by(chosen + self._pinned):
                 chosen.append(entry)
         for entry in chosen:
             progress("Warming the prefixes that clients use most")
             with contextlib.suppress(RefusedError):
                 self._measure(entry)
         with self._job(PUBLIC) as job:
-            ends = [each for each in dict.fromkeys(self._pinned) if not _is_passed(each, self._pinned)]
+            ends = [each for each in dict.fromkeys(self._pinned) if not each.is_passed_by(self._pinned)]
             for seat, entry in zip(self._seating.seat_wherever_free(job), [*ends, *self._learnt], strict=False):
                 self._moves.restore(seat, entry)
                 seat.touch()
@@ -141,7 +141,3 @@ class SteeredWarmer:
             yield job
         finally:
             self._seating.release(job)
-
-
-def _is_passed(entry: Entry, others: list[Entry]) -> bool:
-    return any(other is not entry and other.trail.extends(entry.trail) for other in others)

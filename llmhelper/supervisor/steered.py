@@ -37,8 +37,7 @@ class SteeredTending(Tending):
         with self._steering_errors():
             self._steered.stock(progress)
         self._publish(self._warming)
-        kept = sum(entry.kind == "conversation" for entry in self._steering.catalog.entries)
-        self._update(restored_conversations=kept)
+        self._update(restored_conversations=len(self._steering.catalog.chats()))
 
     def warm(self, bodies: Sequence[Body], progress: Progress) -> None:
         with self._reporting(bodies), self._steering_errors():

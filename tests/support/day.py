@@ -20,9 +20,9 @@ class Day:
     seconds: float = 0
 
 
-def requests(scale, seed, chats):
+def requests(scale, seed):
     rng = random.Random(seed)
-    waiting, running = list(range(chats)), []
+    waiting, running = list(range(CHATS)), []
     while waiting or running:
         while waiting and len(running) < OPEN:
             person, question = rng.randrange(PEOPLE), prose(f"{seed} question {waiting.pop(0)}", 60)
@@ -36,11 +36,11 @@ def requests(scale, seed, chats):
             del running[at]
 
 
-def replay(client, restart, scale=0.1, seed=0, chats=CHATS, dialect="chat"):
+def replay(client, restart, scale=0.1, seed=0, dialect="chat"):
     """`restart` is called halfway through."""
     day, seen = Day(read_in_all=-client.tokens_read()), []
-    for number, body in enumerate(requests(scale, seed, chats)):
-        if number == chats * TURNS // 2:
+    for number, body in enumerate(requests(scale, seed)):
+        if number == CHATS * TURNS // 2:
             day.read_in_all += client.tokens_read()
             restart()
         tokens, began = client.tokens(body), time.perf_counter()
