@@ -8,10 +8,10 @@ import socket
 import stat
 import subprocess
 import sys
+from unittest.mock import ANY
 
 import httpx
-import psutilfrom unittest.mock import ANY
-
+import psutil
 import pytest
 
 from llmhelper.server.process import ProcessId

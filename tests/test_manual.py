@@ -55,7 +55,14 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    ("typed", "offered"), [("sw", "switch"), ("start te", "team.yaml"), ("switch de", "demo"), ("connect co", "codex")]
+    ("typed", "offered"),
+    [
+        ("sw", "switch"),
+        ("start te", "team.yaml"),
+        ("switch de", "demo"),
+        ("doctor te", "team.yaml"),
+        ("connect co", "codex"),
+    ],
 )
 def test_the_shell_completes_commands_profiles_and_clients(offline_workspace, typed, offered):
     offline_workspace.profile("model.gguf")

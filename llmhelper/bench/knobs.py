@@ -6,8 +6,9 @@ from typing import Any
 
 from llmhelper.errors import BadInputError
 from llmhelper.plan.flags import min_step
+from llmhelper.plan.footprint import BATCH_FLAGS, UBATCH_FLAGS, batch_of
 from llmhelper.plan.plan import Plan
-from llmhelper.profile.arguments import value_of, with_value
+from llmhelper.profile.arguments import with_value
 from llmhelper.profile.schema import KV_TYPES, Profile
 from llmhelper.units import parse_count
 
@@ -24,9 +25,9 @@ _USUAL: dict[str, tuple[Value, ...]] = {
     "kv_type": ("q8_0", "f16"),
 }
 # These have no profile key, and go in `args`.
-FLAGS = {"ubatch_size": ("--ubatch-size", "-ub"), "batch_size": ("--batch-size", "-b")}
+FLAGS = {"ubatch_size": UBATCH_FLAGS, "batch_size": BATCH_FLAGS}
 _RANGES = {"checkpoint_min_step": (1, 2**24), "checkpoints": (0, 4096), "slots": (1, 256)}
-_BATCH_RANGE, _SERVERS_OWN_BATCH = (32, 2**16), 2048
+_BATCH_RANGE = (32, 2**16)
 
 
 def parse_sweeps(written: Sequence[str]) -> dict[str, tuple[Value, ...]]:
@@ -55,7 +56,7 @@ def as_planned(profile: Profile, plan: Plan) -> Changes:
         "checkpoint_min_step": min_step(profile),
         "checkpoints": plan.checkpoints,
         "ubatch_size": plan.footprint.ubatch,
-        "batch_size": parse_count(value_of(profile.args, *FLAGS["batch_size"]) or "") or _SERVERS_OWN_BATCH,
+        "batch_size": batch_of(profile),
         "slots": plan.slots,
         "kv_type": profile.kv_type,
     }

@@ -18,7 +18,7 @@ from llmhelper.operations import lifecycle
 from llmhelper.operations.prepare import Inputs, read_inputs
 from llmhelper.plan.plan import Plan
 from llmhelper.progress import Progress, silent
-from llmhelper.server.address import free_port
+from llmhelper.server.address import LOOPBACK, free_port, url_of
 from llmhelper.server.api import RefusedError, ServerApi
 from llmhelper.status import Status
 from llmhelper.supervisor.client import ManagedServer, all_servers
@@ -42,14 +42,15 @@ class Rig:
     def __init__(self, home: Home, profile: str | None, progress: Progress) -> None:
         self._home = replace(home, scratch=home.cache / "bench")
         self._server, self._progress = ManagedServer(self._home, _NAME), progress
-        self._request = lifecycle.request_for(home, profile, free_port())
+        port = free_port()
+        self._request = lifecycle.request_for(home, profile, port)
         self.inputs = read_inputs(home, self._request)
         if not self.inputs.bodies:
             raise self.inputs.profile.error(
                 "warmup", "there is no prefix to measure.", "`llmhelper warmup record` takes one from a client."
             )
         self.team = Team(self.inputs.bodies)
-        self._api = ServerApi(f"http://127.0.0.1:{self._request.port}", None)
+        self._api = ServerApi(url_of(LOOPBACK, port), None)
         self.plan: Plan | None = None
 
     @property
@@ -78,7 +79,7 @@ class Rig:
 
     def start(self, settings: Mapping[str, Any], bare: bool = False) -> Status:
         """In place of whatever it runs. `settings` override the profile's."""
-        own = {"host": "127.0.0.1", "metrics_port": None, "cache_sharing": "everyone"}
+        own = {"host": LOOPBACK, "metrics_port": None, "cache_sharing": "everyone"}
         inputs: Inputs = replace(self.inputs, profile=self.inputs.profile.model_copy(update=own | dict(settings)))
 
         def adjusted(launch: Launch) -> Launch:

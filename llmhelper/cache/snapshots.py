@@ -2,11 +2,11 @@
 
 import contextlib
 import secrets
-from array import array
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from llmhelper.cache.cuts import Tokens
+from llmhelper.cache.slot_file import starts_with
 from llmhelper.cache.store import LIMIT_VARIABLE, SnapshotStore
 from llmhelper.cache.window import make_reusable
 from llmhelper.digests import digest_of
@@ -14,9 +14,6 @@ from llmhelper.errors import LlmhelperError
 from llmhelper.files import private_folder
 from llmhelper.server.api import RefusedError, ServerApi
 from llmhelper.units import format_size
-
-# A slot file's tokens follow a header of a few words.
-_LONGEST_HEADER = 256
 
 
 class NotSavedError(LlmhelperError):
@@ -105,9 +102,3 @@ class Snapshots:
             yield file
         finally:
             file.unlink(missing_ok=True)
-
-
-def starts_with(file: Path, words: Tokens) -> bool:
-    wanted = array("i", words).tobytes()
-    with file.open("rb") as opened:
-        return wanted in opened.read(len(wanted) + _LONGEST_HEADER)

@@ -10,21 +10,13 @@ import struct
 from pathlib import Path
 from typing import BinaryIO
 
+from llmhelper.cache.slot_file import UnknownLayoutError, read_fields, read_head
 from llmhelper.units import MIB
 
-_MAGIC = 0x67677371
-# Those checked against a cold read's log-probabilities.
-_VERIFIED_VERSIONS = (2, 4)
-# From version 4, the tokens are packed between this mark, a version and a count, and a list of media.
-_PACKED = -1
 _CELL = struct.Struct("=iIi")  # position, number of sequences, sequence
 
 Edit = tuple[int, bytes, int]
 """At this offset, write these bytes in place of that many."""
-
-
-class _UnknownLayoutError(Exception):
-    pass
 
 
 def make_reusable(file: Path, window: int) -> bool:
@@ -32,7 +24,7 @@ def make_reusable(file: Path, window: int) -> bool:
     with file.open("rb") as source:
         try:
             edits = _edits(source, window)
-        except (_UnknownLayoutError, struct.error, OverflowError):
+        except (UnknownLayoutError, struct.error, OverflowError):
             return False
         if not edits:
             return True
@@ -57,39 +49,13 @@ def _copy_with(edits: list[Edit], source: BinaryIO, target: BinaryIO) -> None:
     shutil.copyfileobj(source, target)
 
 
-def _read(file: BinaryIO, layout: str) -> tuple[int, ...]:
-    return struct.unpack(f"={layout}", file.read(struct.calcsize(f"={layout}")))
-
-
-def tokens_in(file: Path) -> tuple[int, ...]:
-    """Empty if its layout is not known."""
-    with file.open("rb") as source:
-        try:
-            return _header(source)[1]
-        except (_UnknownLayoutError, struct.error):
-            return ()
-
-
-def _header(file: BinaryIO) -> tuple[int, tuple[int, ...]]:
-    """The version and the tokens."""
-    magic, version, count = _read(file, "III")
-    if magic != _MAGIC or version not in _VERIFIED_VERSIONS or count > 16 * MIB:
-        raise _UnknownLayoutError
-    words = _read(file, f"{count}i")
-    if version == 2:
-        return version, words
-    if words[:1] != (_PACKED,) or words[2:3] != (count - 4,) or words[-1]:
-        raise _UnknownLayoutError
-    return version, words[3:-1]
-
-
 def _edits(file: BinaryIO, window: int) -> list[Edit]:
-    version, words = _header(file)
+    version, words = read_head(file)
     tokens = len(words)
     _cache(file, tokens, version)  # the layers that see the whole context
     cells, edits = _cache(file, tokens, version)
     if file.tell() != file.seek(0, 2) or cells < min(window, tokens):
-        raise _UnknownLayoutError
+        raise UnknownLayoutError
     # An older build saves more than a window, and a short prompt has nothing before it.
     return edits if cells == window < tokens else []
 
@@ -97,30 +63,30 @@ def _edits(file: BinaryIO, window: int) -> list[Edit]:
 def _cache(file: BinaryIO, tokens: int, version: int) -> tuple[int, list[Edit]]:
     """Pass over one cache. Returns its number of cells, and the edits that would put another first."""
     found = []
-    for _ in range(*_read(file, "I")):
-        at, (count,) = file.tell(), _read(file, "I")
+    for _ in range(*read_fields(file, "I")):
+        at, (count,) = file.tell(), read_fields(file, "I")
         if count > tokens:
-            raise _UnknownLayoutError
+            raise UnknownLayoutError
         if count:
             cells = list(_CELL.iter_unpack(file.read(count * _CELL.size)))
             if sorted(position for position, _, _ in cells) != list(range(tokens - count, tokens)):
-                raise _UnknownLayoutError
+                raise UnknownLayoutError
             first = struct.pack("=I", count + 1) + _CELL.pack(tokens - count - 1, 1, cells[0][2])
             found.append((count, [(at, first, 4), *_rows(file, count, version)]))
     if len(found) != 1:  # a sequence lies in one stream
-        raise _UnknownLayoutError
+        raise UnknownLayoutError
     return found[0]
 
 
 def _rows(file: BinaryIO, count: int, version: int) -> list[Edit]:
     """Each layer's K, then each layer's V: by cell, or without flash attention by element."""
-    transposed, layers = _read(file, "II" if version == 2 else "II8x")  # then the sizes of K's and V's rotations
+    transposed, layers = read_fields(file, "II" if version == 2 else "II8x")  # then the sizes of K's and V's rotations
     edits: list[Edit] = []
     for is_value in (False, True):
         for _ in range(layers):
-            _, size, runs = _read(file, "iII") if is_value and transposed else (*_read(file, "iQ"), 1)
+            _, size, runs = read_fields(file, "iII") if is_value and transposed else (*read_fields(file, "iQ"), 1)
             if not 0 < size * runs <= MIB:
-                raise _UnknownLayoutError
+                raise UnknownLayoutError
             start, zeros = file.tell(), bytes(size)
             edits += [(start + run * count * size, zeros, 0) for run in range(runs)]
             file.seek(runs * count * size, 1)

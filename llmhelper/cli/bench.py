@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
-from llmhelper.cli.options import Json, OptionalProfile, Seed, seconds_in
+from llmhelper.cli.options import Json, OptionalProfile, Seed, check_writable, seconds_in
 from llmhelper.cli.output import line, reporting, save_as_svg
-from llmhelper.cli.reports import check_writable
 from llmhelper.cli.tables import Cell, bar, table
 from llmhelper.cli.views import warnings_view
 from llmhelper.home import Home

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
-from llmhelper.cli.options import Json
+from llmhelper.cli.options import Json, complete_profile
 from llmhelper.cli.output import line, reporting
 from llmhelper.cli.views import row, warnings_view
 from llmhelper.home import Home
@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Find, install, list and remove llama.cpp builds.", no_args_is_help=True)
 
-OfProfile = Annotated[str | None, typer.Argument(help="Take the build and the target from this profile.")]
+OfProfile = Annotated[
+    str | None, typer.Argument(help="Take the build and the target from this profile.", autocompletion=complete_profile)
+]
 Build = Annotated[str | None, typer.Option("--build", help="auto, latest, or a tag such as b10012.")]
 Target = Annotated[str | None, typer.Option("--target", help="auto, cpu, metal, cuda, cuda-12.4, rocm, vulkan, ...")]
 Update = Annotated[bool, typer.Option("--update", help="Choose afresh, whatever `auto` chose before.")]

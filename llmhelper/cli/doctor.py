@@ -1,11 +1,11 @@
 """`doctor`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 from rich.text import Text
 
-from llmhelper.cli.options import DEFAULT_NAME, Json, Name, Port, server_named
+from llmhelper.cli.options import DEFAULT_NAME, Json, LastProfile, Name, Port, server_named
 from llmhelper.cli.output import line, reporting
 
 if TYPE_CHECKING:
@@ -15,9 +15,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "problem": "bold red"}
 
 
 def doctor(
-    profile: Annotated[
-        str | None, typer.Argument(help="A profile's name or path.", show_default="the last started, or demo")
-    ] = None,
+    profile: LastProfile = None,
     name: Name = DEFAULT_NAME,
     port: Port = None,
     as_json: Json = False,

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import glob
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,7 +15,7 @@ DEFAULT_NAME = "default"
 NOTHING_RUNNING = 3
 
 
-def _profiles(incomplete: str) -> list[str]:
+def complete_profile(incomplete: str) -> list[str]:
     from llmhelper.profile.catalog import named_profiles
 
     files = (name for suffix in ("*.yaml", "*.yml", "*/") for name in glob.glob(glob.escape(incomplete) + suffix))  # noqa: PTH207
@@ -30,9 +31,13 @@ Port = Annotated[int | None, typer.Option("--port", min=1, max=65535, help="List
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Seed = Annotated[int, typer.Option("--seed", help="Picks the made-up chats.")]
 _PROFILE_HELP = "A profile's name, or the path of a YAML file."
-ProfileArgument = Annotated[str, typer.Argument(help=_PROFILE_HELP, autocompletion=_profiles)]
+ProfileArgument = Annotated[str, typer.Argument(help=_PROFILE_HELP, autocompletion=complete_profile)]
 OptionalProfile = Annotated[
-    str | None, typer.Argument(help=_PROFILE_HELP, show_default="demo", autocompletion=_profiles)
+    str | None, typer.Argument(help=_PROFILE_HELP, show_default="demo", autocompletion=complete_profile)
+]
+LastProfile = Annotated[
+    str | None,
+    typer.Argument(help=_PROFILE_HELP, show_default="the last started, or demo", autocompletion=complete_profile),
 ]
 
 
@@ -40,6 +45,15 @@ def seconds_in(written: str, option: str) -> float:
     if seconds := parse_duration(f"{written}s" if written.isdecimal() else written):
         return seconds
     raise BadInputError(f"{option} is {written!r:.60}.", "Give a time with its unit, such as 90s or 10m.")
+
+
+def check_writable(path: Path, option: str) -> None:
+    """Before the work, so that none is lost."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.open("a").close()
+    except OSError as error:
+        raise BadInputError(f"{option}: cannot write {path}: {error.strerror}.", "Check the path.") from None
 
 
 def server_named(name: str) -> ManagedServer:

@@ -10,6 +10,7 @@ from llmhelper.cli.output import line, reporting
 from llmhelper.cli.tables import Cell, table
 from llmhelper.cli.views import warnings_view
 from llmhelper.home import Home
+from llmhelper.server.address import LOOPBACK
 
 if TYPE_CHECKING:
     from llmhelper.operations.pool import PoolStatus
@@ -22,7 +23,7 @@ PoolName = Annotated[str, typer.Option("--name", help="Which of this host's pool
 @app.command()
 def start(
     members: Annotated[list[str], typer.Argument(help="Each server's URL, or its name if it is on this host.")],
-    host: Annotated[str, typer.Option("--host", help="Listen here.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option("--host", help="Listen here.")] = LOOPBACK,
     port: Annotated[int, typer.Option("--port", min=1, max=65535, help="Listen here.")] = 8090,
     metrics_port: Annotated[
         int | None,

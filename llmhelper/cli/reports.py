@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llmhelper.errors import BadInputError
+from llmhelper.cli.options import check_writable
 from llmhelper.text import printable
 
 if TYPE_CHECKING:
@@ -33,15 +33,6 @@ def checks_of(report: "WarmupReport") -> list[Check]:
         problem = "" if each.passed else f"They part {each.where}. {each.remedy}"
         checks.append(Check("baseline", each.name, each.passed, measured, problem))
     return checks if report.prefixes else [Check("reuse", "warm-up", False, "", "Nothing was warmed."), *checks]
-
-
-def check_writable(path: Path, option: str) -> None:
-    """Before the work, so that none is lost."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.open("a").close()
-    except OSError as error:
-        raise BadInputError(f"{option}: cannot write {path}: {error.strerror}.", "Check the path.") from None
 
 
 def publisher(junit: Path | None, summary: Path | None) -> Callable[[list[Check]], None]:

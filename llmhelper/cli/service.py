@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
-from llmhelper.cli.options import DEFAULT_NAME, Json, Name, Port, server_named
+from llmhelper.cli.options import DEFAULT_NAME, Json, LastProfile, Name, Port, server_named
 from llmhelper.cli.output import line, reporting
 
 if TYPE_CHECKING:
@@ -13,15 +13,12 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Run a server under systemd or launchd.", no_args_is_help=True)
 
-OfProfile = Annotated[
-    str | None, typer.Argument(help="A profile's name or path.", show_default="the last started, or demo")
-]
 System = Annotated[bool, typer.Option("--system", help="For the whole host, which takes root, and not for this user.")]
 
 
 @app.command()
 def install(
-    profile: OfProfile = None,
+    profile: LastProfile = None,
     system: System = False,
     name: Name = DEFAULT_NAME,
     port: Port = None,
@@ -51,7 +48,7 @@ def remove(system: System = False, name: Name = DEFAULT_NAME, as_json: Json = Fa
 
 @app.command()
 def show(
-    profile: OfProfile = None,
+    profile: LastProfile = None,
     system: System = False,
     name: Name = DEFAULT_NAME,
     port: Port = None,

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from llmhelper.cache.served import ServedCache
-from llmhelper.cache.snapshots import NotSavedError, Snapshots, starts_with
+from llmhelper.cache.slot_file import starts_with
+from llmhelper.cache.snapshots import NotSavedError, Snapshots
 from llmhelper.cache.store import GATEWAY_MARK
 from llmhelper.gateway.allowance import Allowance
 from llmhelper.gateway.costs import Costs

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from llmhelper.cache.saves import Outcome, Save, SavedSlot, Saves
 from llmhelper.cache.served import ServedCache
+from llmhelper.cache.slot_file import tokens_in
 from llmhelper.cache.store import CONVERSATION_MARK
-from llmhelper.cache.window import tokens_in
 from llmhelper.errors import LlmhelperError
 from llmhelper.gateway.entries import SHARED, Entry, entry_from
 from llmhelper.gateway.seating import Job

@@ -6,12 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from llmhelper.errors import BadInputError, LlmhelperError
+from llmhelper.plan.plan import DEFAULT_CONTEXT
 from llmhelper.profile.values import suggestion
 from llmhelper.server.address import checked_url
 from llmhelper.server.environment import KEY_VARIABLE
 from llmhelper.supervisor.client import ManagedServer
-
-_DEFAULT_CONTEXT = 32768
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ def connect(server: ManagedServer, client: str, url: str | None, model: str) -> 
     status = server.status()
     if not (address := status.url if url is None else checked_url(url, "--url")):
         raise LlmhelperError("No server has been started.", "Run `llmhelper start PROFILE`, or give `--url`.")
-    return CLIENTS[name](_Server(address, model, status.context or _DEFAULT_CONTEXT, status.needs_key))
+    return CLIENTS[name](_Server(address, model, status.context or DEFAULT_CONTEXT, status.needs_key))
 
 
 def _json_file(path: str, document: object) -> SettingsFile:

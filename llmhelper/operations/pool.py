@@ -16,10 +16,10 @@ from llmhelper.files import locked, open_private_log
 from llmhelper.home import Home
 from llmhelper.plan.memory import MOST_AUTO_SLOTS
 from llmhelper.pool.members import Member, MemberStatus, common_model, fetch, member_from, member_status
-from llmhelper.pool.settings import ANY_MODEL, LOOPBACK, router_arguments
+from llmhelper.pool.settings import ANY_MODEL, router_arguments
 from llmhelper.pool.state import PoolState, load_state
 from llmhelper.progress import Progress
-from llmhelper.server.address import USUAL_MODEL, check_can_listen, free_port, is_loopback, url_of
+from llmhelper.server.address import LOOPBACK, USUAL_MODEL, check_can_listen, free_port, is_loopback, url_of
 from llmhelper.server.process import ProcessId, detached
 from llmhelper.supervisor.patience import STOP_DRAIN_S
 

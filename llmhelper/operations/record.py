@@ -11,11 +11,9 @@ from llmhelper.cache.dialects import dialect_of
 from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.files import replacing
 from llmhelper.progress import Progress
-from llmhelper.server.address import check_can_listen, free_port, url_of
+from llmhelper.server.address import LOOPBACK, check_can_listen, free_port, url_of
 from llmhelper.status import Status
 from llmhelper.supervisor.client import ManagedServer
-
-_LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
@@ -48,14 +46,14 @@ def _by_listening(status: Status, file: Path, port: int, timeout_s: float, progr
     from llmhelper.gateway.listener import Listener
     from llmhelper.gateway.recording import Recorder
 
-    check_can_listen(_LOOPBACK, port)
+    check_can_listen(LOOPBACK, port)
     listener, recorder = Listener(), Recorder()
     listener.proxy.taps.append(recorder.see)
     served = urlsplit(status.url or "") if status.state == "ready" else None
     try:
         listener.open(Backend(f"http://{served.netloc}", served.path) if served else Backend(None))
-        listener.listen((_LOOPBACK, port))
-        progress(f"Point a client at {url_of(_LOOPBACK, port, served.path if served else '')} and send a chat")
+        listener.listen((LOOPBACK, port))
+        progress(f"Point a client at {url_of(LOOPBACK, port, served.path if served else '')} and send a chat")
         recorded = _written(file, recorder.wait(timeout_s), timeout_s)
         while listener.door.inside:
             progress("Recorded. Passing on the rest of the answer")

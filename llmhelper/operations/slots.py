@@ -20,7 +20,7 @@ _UNLISTED_KEPT_S = 3600
 _ON_ATTENTION = "A chat reuses as much of it as it shares."
 _ON_OTHERS = (
     "Slot files hold no checkpoints, so on this model only a chat that continues it token for token reuses it. "
-    "One that begins with a warm prefix is not restored."
+    "Without the gateway, one that begins with a warm prefix is not restored."
 )
 
 

@@ -10,7 +10,7 @@ from llmhelper.units import parse_count
 
 _CELL_PADDING = 256
 _DEFAULT_UBATCH, _DEFAULT_BATCH = 512, 2048
-_BATCH_FLAGS = (("-ub", "--ubatch-size"), ("-b", "--batch-size"))
+UBATCH_FLAGS, BATCH_FLAGS = ("--ubatch-size", "-ub"), ("--batch-size", "-b")
 _F32 = 4
 
 
@@ -75,13 +75,16 @@ class Footprint:
         return self.shape.vocabulary * self.ubatch * _F32
 
 
+def batch_of(profile: Profile) -> int:
+    return parse_count(value_of(profile.args, *BATCH_FLAGS) or "") or _DEFAULT_BATCH
+
+
 def footprint_of(profile: Profile, shape: Shape, saves_one_window: bool) -> Footprint:
-    ubatch, batch = (parse_count(value_of(profile.args, *flags) or "") for flags in _BATCH_FLAGS)
-    ubatch = ubatch or _DEFAULT_UBATCH
+    ubatch = parse_count(value_of(profile.args, *UBATCH_FLAGS) or "") or _DEFAULT_UBATCH
     return Footprint(
         shape,
         profile.kv_type,
-        ubatch=min(ubatch, batch or _DEFAULT_BATCH),
+        ubatch=min(ubatch, batch_of(profile)),
         swa_full=has_flag(profile.args, "--swa-full") or "LLAMA_ARG_SWA_FULL" in profile.env,
         flash_attention=value_of(profile.args, "-fa", "--flash-attn") not in ("off", "0", "false", "disabled"),
         saves_one_window=saves_one_window,

@@ -19,7 +19,7 @@ from llmhelper.profile.arguments import has_flag, value_of
 from llmhelper.profile.schema import Profile
 from llmhelper.status import MemoryBudget
 
-_DEFAULT_CONTEXT = 32768
+DEFAULT_CONTEXT = 32768
 _CONTEXT_EXTENDERS = ("--rope-scaling", "--rope-scale", "--rope-freq-scale", "--override-kv")
 _SIZING_ROUNDS = 3
 _REMOTE = GpuRoom("RPC", "devices behind --rpc, and this host's", free=2**50, shared=False)
@@ -147,7 +147,7 @@ def _settle(profile: Profile, room: Room, build: Build, demand: Demand, sizer: S
 def _context(profile: Profile, model: Model) -> int:
     trained = model.shape.trained_context
     if profile.context is None:
-        return padded(min(trained or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT))
+        return padded(min(trained or DEFAULT_CONTEXT, DEFAULT_CONTEXT))
     if 0 < trained < profile.context and not has_flag(profile.args, *_CONTEXT_EXTENDERS):
         raise profile.error(
             "context",

@@ -3,9 +3,8 @@
 import secrets
 from collections.abc import Sequence
 
-from llmhelper.server.address import USUAL_MODEL
+from llmhelper.server.address import LOOPBACK, USUAL_MODEL
 
-LOOPBACK = "127.0.0.1"
 # smg routes by a request's `model`, and llama-server names its model by a path. This name matches every member.
 ANY_MODEL = "unknown"
 

@@ -11,7 +11,8 @@ from llmhelper.errors import BadInputError, LlmhelperError
 
 # What `connect` has clients ask for. A server answers with its one model whatever is named, so this outlasts a switch.
 USUAL_MODEL = "llmhelper"
-_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+LOOPBACK = "127.0.0.1"
+_WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
 
 def url_of(host: str, port: int, path: str = "") -> str:
@@ -42,7 +43,7 @@ def is_loopback(host: str) -> bool:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as trial:
+    with socket.create_server((LOOPBACK, 0)) as trial:
         return int(trial.getsockname()[1])
 
 

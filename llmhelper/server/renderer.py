@@ -9,7 +9,7 @@ from pathlib import Path
 
 from llmhelper.builds.build import Build
 from llmhelper.errors import LlmhelperError
-from llmhelper.server.address import free_port
+from llmhelper.server.address import LOOPBACK, free_port, url_of
 from llmhelper.server.api import ServerApi
 from llmhelper.server.process import ProcessId, spawn_server
 
@@ -25,9 +25,9 @@ def rendering(build: Build, template: str) -> Iterator[ServerApi]:
         write_stand_in(folder / "model.gguf")
         (folder / "template.jinja").write_text(template, encoding="utf-8")
         command = [str(build.binary), "--model", "model.gguf", "--jinja", "--chat-template-file", "template.jinja"]
-        command += ["--host", "127.0.0.1", "--port", str(port), "--device", "none", "--threads", "1", "--log-disable"]
+        command += ["--host", LOOPBACK, "--port", str(port), "--device", "none", "--threads", "1", "--log-disable"]
         variables = {name: value for name, value in build.environment.items() if not name.startswith("LLAMA_ARG_")}
-        api, deadline = ServerApi(f"http://127.0.0.1:{port}", key), time.monotonic() + _DEADLINE_S
+        api, deadline = ServerApi(url_of(LOOPBACK, port), key), time.monotonic() + _DEADLINE_S
         with spawn_server(command, variables | {"LLAMA_API_KEY": key}, folder) as server:
             identity = ProcessId.of(server.pid)
             try:

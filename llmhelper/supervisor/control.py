@@ -14,18 +14,18 @@ from typing import Any
 
 from llmhelper.errors import LlmhelperError
 from llmhelper.progress import Progress, silent
+from llmhelper.server.address import LOOPBACK
 from llmhelper.supervisor.record import Control
 
 Json = dict[str, Any]
 Handler = Callable[[Json, Progress], Json]
 
-_LOOPBACK = "127.0.0.1"
 _HANDSHAKE_S = 5
 
 
 def serve(handler: Handler) -> Control:
     """Answer requests on background threads for the rest of this process's life."""
-    listener = socket.create_server((_LOOPBACK, 0))
+    listener = socket.create_server((LOOPBACK, 0))
     control = Control(listener.getsockname()[1], secrets.token_hex(32))
 
     def accept_forever() -> None:
@@ -66,7 +66,7 @@ def call(control: Control, request: Json, progress: Progress = silent, timeout_s
     """Raises OSError if the supervisor does not answer."""
     with socket.socket() as connection:
         connection.settimeout(timeout_s)
-        connection.connect((_LOOPBACK, control.port))
+        connection.connect((LOOPBACK, control.port))
         connection.sendall(f"{control.token}\n{json.dumps(request)}\n".encode())
         with connection.makefile("rb") as lines:
             for message in (json.loads(line) for line in lines if line.endswith(b"\n")):
