@@ -68,6 +68,7 @@ def test_the_launchd_agent(offline_workspace, monkeypatch):
     server = ManagedServer(Home.at(offline_workspace.home), "second")
     monkeypatch.setenv("HOME", str(offline_workspace.folder))
     monkeypatch.setenv("HF_TOKEN", "a-secret")
+    monkeypatch.setenv("LLMHELPER_API_KEY", "a-secret")
     monkeypatch.setattr(sys, "platform", "darwin")
 
     service = install_service(server, str(profile), 8081, system=False)

@@ -18,7 +18,9 @@ from llmhelper.supervisor.client import ManagedServer
 
 _MARK = "Written by `llmhelper service install`."
 # A service has none of a shell's variables. Secrets are left out: a unit file is no place for them.
-_CARRIED = re.compile(r"LLMHELPER_(?!SUPERVISOR)\w+|PATH|HF_HOME|HF_HUB_CACHE|XDG_(CONFIG|DATA|CACHE|STATE)_HOME")
+_CARRIED = re.compile(
+    r"LLMHELPER_(?!SUPERVISOR|API_KEY)\w+|PATH|HF_HOME|HF_HUB_CACHE|XDG_(CONFIG|DATA|CACHE|STATE)_HOME"
+)
 # Time to let requests finish, and to save their slots.
 _STOP_TIMEOUT_S = 180
 _UNIT = """\
