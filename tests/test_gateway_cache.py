@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llmhelper.builds.build import FIXED_CHECKPOINT_GAP
 from llmhelper.cache.cuts import common_length
 from llmhelper.gateway.costs import LEAST_GAIN
 from llmhelper.gateway.trail import Trail
@@ -21,6 +22,12 @@ from tests.support.workspace import eventually
 # What a turn may read again: the tags that opened the last answer.
 AGAIN = 4
 thorough = pytest.mark.thorough
+
+
+@pytest.fixture
+def gap(is_recent_build):
+    """b9222 takes no checkpoint this close to the last, so going back can cost that much more."""
+    return 0 if is_recent_build else FIXED_CHECKPOINT_GAP
 
 
 def start(workspace, model, bodies=(), **settings):
@@ -81,7 +88,7 @@ def test_more_chats_than_slots_go_on_through_a_restart(workspace, model, kind, d
 @pytest.mark.parametrize(
     "dialect", ["chat", *(pytest.param(each, marks=thorough) for each in ("messages", "responses"))]
 )
-def test_chats_that_arrive_together_read_their_prefix_once(workspace, model, dialect):
+def test_chats_that_arrive_together_read_their_prefix_once(workspace, model, dialect, gap):
     client = start(workspace, model("hybrid"))
     bodies = [small_chat(person, prose(n, 30)) | {"max_tokens": 2} for n, person in enumerate("aaab")]
 
@@ -92,10 +99,21 @@ def test_chats_that_arrive_together_read_their_prefix_once(workspace, model, dia
     # b9222 would abort at a prompt that ends where its slot does, or where a checkpoint does.
     client.ask_at_once([bodies[3]] * 3, dialect)
     for tokens in (1, 1, 2, 2):
-        assert client.reading_for(bodies[3] | {"max_tokens": tokens}, dialect) < 32
+        assert client.reading_for(bodies[3] | {"max_tokens": tokens}, dialect) < 32 + gap
     called = agent_turns(dialect, bodies[3])
     before, cost = client.tokens_read(), client.ask_as_is(called, dialect)
-    assert client.tokens_read() - before <= cost.prompt - len(client.tokens(bodies[3])) + AGAIN
+    assert client.tokens_read() - before <= cost.prompt - len(client.tokens(bodies[3])) + AGAIN + gap
+
+
+@pytest.mark.parametrize("dialect", ["messages", pytest.param("chat", marks=thorough)])
+def test_a_chat_that_opens_as_another_did_leaves_that_one_its_history(workspace, model, dialect):
+    client, opening = start(workspace, model("hybrid"), slots=2), small_chat(scale=0.03) | {"max_tokens": 2}
+    talk = with_turn(opening, "So.", prose("a file", 1500))
+    for body in (opening, talk, opening):
+        client.ask(body, dialect)
+
+    later = with_turn(talk, "So.", "More?")
+    assert client.reading_for(later, dialect) <= new_tokens(client, talk, later) + 2 * AGAIN
 
 
 @each_kind(usually="hybrid")
@@ -298,7 +316,7 @@ FORGETFUL = """\
 
 
 @thorough
-def test_a_template_that_drops_thinking_costs_only_what_it_rewrites(workspace, model):
+def test_a_template_that_drops_thinking_costs_only_what_it_rewrites(workspace, model, gap):
     (template := workspace.folder / "chat.jinja").write_text(FORGETFUL)
     # So few checkpoints that a tool loop pushes out the one at its question.
     client = start(workspace, model("hybrid"), slots=1, checkpoints=4, args=["--chat-template-file", str(template)])
@@ -308,7 +326,10 @@ def test_a_template_that_drops_thinking_costs_only_what_it_rewrites(workspace, m
         for call in range(4):
             floor = min((new_tokens(client, earlier, body) for earlier in seen), default=10**6)
             # The first rewriting shows that this chat needs a cut at each question.
-            assert client.reading_for(body) <= floor + (64 if (question, call) == (1, 0) else 16), (question, call)
+            assert client.reading_for(body) <= floor + gap + (64 if (question, call) == (1, 0) else 16), (
+                question,
+                call,
+            )
             seen.append(body)
             body = agent_turns("chat", body, result=prose(f"{question} {call}", 200))
         client.ask(small_chat(client="editor", scale=0.03))

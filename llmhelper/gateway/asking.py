@@ -41,11 +41,13 @@ class Ask:
         return self.dialect is not MESSAGES
 
     def goes_on_from(self, earlier: "Ask") -> bool:
-        """It is the same chat, with an answer and more after it."""
+        """It is the same chat, with one answer and more after it. With several, a later turn was served elsewhere."""
         before, now = earlier.chat["messages"], self.chat["messages"]
+        added = [message.get("role") for message in now[len(before) :]]
         return (
-            len(now) > len(before) + 1
-            and now[len(before)].get("role") == "assistant"
+            len(added) > 1
+            and added[0] == "assistant"
+            and "assistant" not in added[1:]
             and (self.day, settings_of(self.chat)) == (earlier.day, settings_of(earlier.chat))
             and all(substance(one) == substance(other) for one, other in zip(before, now, strict=False))
             and self.chat.get("tools") == earlier.chat.get("tools")

@@ -118,9 +118,9 @@ class Seating:
             self._wait_in_line(job, lambda ahead: not ahead and not self._seated, takes_all=True)
             return self._take(job, self.seats)
 
-    def seat_wherever_free(self, job: Job) -> list[Seat]:
+    def seat_wherever_free(self, job: Job, is_wanted: Callable[[Seat], bool] = lambda seat: True) -> list[Seat]:
         with self._changed:
-            return self._take(job, self._free())
+            return self._take(job, list(filter(is_wanted, self._free())))
 
     def release(self, job: Job) -> None:
         with self.changing():

@@ -40,6 +40,10 @@ class Holding:
         """The prompt is a later turn of its conversation, or the same one again."""
         return self.ask is not None and self.trail.common(trail) >= len(self.trail) - (self.tail or 0) - 1
 
+    def covers(self, trail: Trail) -> bool:
+        """No other slot can be made more like the prompt than this one is."""
+        return self.trail.common(trail) >= len(trail) - 1
+
     def reach(self, trail: Trail, cuts_back_freely: bool) -> int:
         """The tokens of a prompt that the server would reuse. The last is always read."""
         common = min(self.trail.common(trail), len(trail) - 1)

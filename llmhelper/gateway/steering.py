@@ -153,6 +153,8 @@ class Steering:
         seat, at_hand = self.prepare(job, prompt)
         reason = self._misses.reason(prompt, len(trail), self._misses.nearest(job.tenant, trail), stored, at_hand)
         self._misses.remember(job.tenant, trail, prompt)
+        if not ask.can_name_slot:
+            self._clear_twins(trail)
         self.moves.finish_preparing(seat, job, tail, hides_rivals=self._per_key)
         common = seat.holding.trail.common(trail)
         checkpoints = [each for each in seat.holding.checkpoints if each <= common]
@@ -201,9 +203,19 @@ class Steering:
         with self.seating.changing():
             self.seating.seats[slot].forget()
 
+    def _clear_twins(self, trail: Trail) -> None:
+        """The server would give the request such a slot, and not the one that is ready for it."""
+        job = Job()
+        try:
+            for seat in self.seating.seat_wherever_free(job, lambda seat: seat.holding.covers(trail)):
+                self.moves.set_aside(seat)
+                self.moves.clear(seat)
+        finally:
+            self.seating.release(job)
+
     def _has_foreign_twin(self, job: Job) -> bool:
         foreign = (seat.holding for seat in self.seating.seats if not seat.holding.is_open_to(job.tenant))
-        return any(each.leads_to(job.trail) or each.trail.common(job.trail) >= len(job.trail) - 1 for each in foreign)
+        return any(each.leads_to(job.trail) or each.covers(job.trail) for each in foreign)
 
     def _clear_of_others(self, job: Job) -> Job:
         """Take every slot, and leave in them nothing of another key's."""
