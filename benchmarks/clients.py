@@ -1,6 +1,6 @@
 """Run real coding agents through the gateway with the settings from `connect`: a project, a restart, another project.
 
-uv run python -m benchmarks.clients NODE_MODULES_BIN --binary LLAMA_SERVER --model GGUF
+uv run python -m benchmarks.clients FOLDER_OF_PROGRAMS --binary LLAMA_SERVER --model GGUF
 
 The agents also call their makers, so run this in a network namespace that has only loopback.
 """
@@ -16,7 +16,14 @@ from pathlib import Path
 from llmhelper.cache.cuts import common_length
 from tests.support.workspace import Workspace
 
-ASKING = {"opencode": ["run"], "codex": ["exec", "--skip-git-repo-check"], "pi": ["-p"]}
+ASKING = {
+    "opencode": ["run"],
+    "codex": ["exec", "--skip-git-repo-check"],
+    "pi": ["-p"],
+    "claude-code": ["-p"],
+    "qwen-code": ["-p"],
+    "aider": ["--no-git", "--yes-always", "--message"],
+}
 PROJECTS = {"billing": "What does this repo build?", "storefront": "How do I run the tests?"}
 # A model with random weights would never end its answer.
 END_SOON = ["--logit-bias", "2+3.5", "--seed", "1"]
@@ -29,7 +36,7 @@ def converse(workspace, client, project, programs):
         path = home / file["path"].removeprefix("~/")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(file["content"])
-    (folder := home / project).mkdir(exist_ok=True)
+    (folder := home / project).mkdir(parents=True, exist_ok=True)
     environment = {"HOME": home, "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}", "PWD": folder}
     environment |= settings["environment"] | {settings["key_variable"]: "sesame"}
     command, earlier = [*shlex.split(settings["command"]), *ASKING[client], PROJECTS[project]], prompts(workspace)
@@ -37,7 +44,7 @@ def converse(workspace, client, project, programs):
         command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=300
     )
     if done.returncode or not done.stdout.strip():
-        sys.exit(f"{client} did not finish its turn:\n{done.stderr.decode()[-2000:]}")
+        sys.exit(f"{client} did not finish its turn:\n{(done.stdout + done.stderr).decode()[-2000:]}")
     text = max((prompts(workspace) - earlier), key=len)
     tokens = workspace.client("sesame").post("/tokenize", {"content": text, "add_special": True, "parse_special": True})
     served = [each for each in workspace.json("status")["recent_requests"] if each["read_tokens"] is not None]
@@ -56,6 +63,7 @@ def main():
     parser.add_argument("programs", type=lambda path: Path(path).absolute())
     parser.add_argument("--binary", type=lambda path: Path(path).absolute(), required=True)
     parser.add_argument("--model", type=lambda path: Path(path).absolute(), required=True)
+    parser.add_argument("--threads", type=int)
     parser.add_argument("--client", action="append", choices=ASKING)
     options, shares = parser.parse_args(), []
     for client in options.client or ASKING:
@@ -66,7 +74,7 @@ def main():
             arguments = [*END_SOON, "--log-prompts-dir", "prompts"]
             settings = {"binary": options.binary, "gateway": True, "api_key_file": keys, "args": arguments}
             try:
-                workspace.run("start", workspace.profile(options.model, **settings))
+                workspace.run("start", workspace.profile(options.model, threads=options.threads, **settings))
                 first, _ = converse(workspace, client, "billing", options.programs)
                 workspace.run("restart")
                 second, served = converse(workspace, client, "storefront", options.programs)

@@ -35,11 +35,13 @@ def question_starts(api: ServerApi, chat: Json, trail: Trail) -> list[int]:
     """Of the first user message, and of the last before any answer: some clients send their own notes first."""
     opening = chat["messages"][: opening_length(chat["messages"])]
     users = [n for n, message in enumerate(opening) if message.get("role") == "user"]
-    starts = []
-    for at in sorted({*users[:1], *users[-1:]}):
-        other = "(7)" if text_of(opening[at])[:1].isalpha() else "Alpha"
-        starts += _parting(api, chat | {"messages": [*opening[:at], opening[at] | {"content": other}]}, trail)
-    return starts
+    return [start for at in sorted({*users[:1], *users[-1:]}) for start in _start_of(api, chat, at, trail)]
+
+
+def last_question(api: ServerApi, chat: Json, trail: Trail) -> list[Place]:
+    """Some clients, such as Aider, open every chat with the same made-up turns."""
+    users = [n for n, message in enumerate(chat["messages"]) if message.get("role") == "user"]
+    return [Place(start, "guess") for at in users[-1:] for start in _start_of(api, chat, at, trail)]
 
 
 def likely_partings(api: ServerApi, chat: Json, text: str, trail: Trail) -> Iterator[Place]:
@@ -79,6 +81,13 @@ def worth_cutting(places: Sequence[Place], start: int, end: int, costs: Costs, s
 
 def guessing_time(tokens: int, costs: Costs) -> float:
     return _GUESSING_SHARE * costs.read_s(tokens)
+
+
+def _start_of(api: ServerApi, chat: Json, at: int, trail: Trail) -> list[int]:
+    """Where the text of that message begins."""
+    *before, message = chat["messages"][: at + 1]
+    other = "(7)" if text_of(message)[:1].isalpha() else "Alpha"
+    return _parting(api, chat | {"messages": [*before, message | {"content": other}]}, trail)
 
 
 def _parting(api: ServerApi, variant: Json, trail: Trail) -> list[int]:

@@ -108,6 +108,7 @@ class Steering:
             return found
         if prefix - at_hand >= LEAST_GAIN:
             found += places.likely_partings(self._api, prompt.chat, prompt.text, trail)
+            found += [] if is_opening else places.last_question(self._api, prompt.chat, trail)
         if parts_in_history and (tail := self._tails.of(prompt.chat)):
             # The history was rewritten, as when thinking is dropped. It will next be rewritten from here.
             found += [Place(len(trail) - tail, "turn"), Place(parting, "guess")]

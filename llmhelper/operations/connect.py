@@ -119,6 +119,9 @@ def _claude_code(server: _Server) -> Connection:
     settings = {
         "ANTHROPIC_BASE_URL": server.url,
         "ANTHROPIC_MODEL": server.model,
+        # It would otherwise take the context to be far larger, and compact too late.
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(server.context),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(server.longest_answer),
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     }
