@@ -123,11 +123,13 @@ def _claude_code(server: _Server) -> Connection:
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(server.context),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(server.longest_answer),
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
+        "CLAUDE_CODE_DISABLE_WORKFLOWS": "1",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     }
     notes = [
         "The attribution header changes the prompt's first line, which would defeat all reuse.",
-        "Its first request has about 29,000 tokens, so give the profile a `context` of 64k or more.",
+        "The Workflow tool's schema is too large for llama-server's grammars, and every request would be refused.",
+        "Its first request can have 29,000 tokens, so give the profile a `context` of 64k or more.",
     ]
     return Connection("claude-code", server.url, "claude", [], *server.keyed("ANTHROPIC_AUTH_TOKEN", **settings), notes)
 
