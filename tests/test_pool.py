@@ -74,6 +74,26 @@ def test_a_pool_keeps_prefixes_together_and_outlasts_a_member(workspace, model, 
     assert workspace.json("status")["state"] == "ready"
 
 
+@pytest.mark.parametrize(
+    ("ended_by", "status"),
+    [("its death", 1), *(pytest.param(each, 0, marks=pytest.mark.thorough) for each in ("a signal", "pool stop"))],
+)
+def test_a_pool_in_the_foreground_fails_only_if_its_router_dies(workspace, model, ended_by, status):
+    workspace.run("start", workspace.profile(model("attention")))
+
+    with workspace.spawn("pool", "start", "default", "--port", free_port(), "--foreground") as attached:
+        try:
+            assert "serves at" in attached.stdout.readline()
+            router = psutil.Process(workspace.json("pool", "status")["pid"])
+            {"its death": router.kill, "a signal": attached.terminate}.get(
+                ended_by, lambda: workspace.run("pool", "stop")
+            )()
+            assert attached.wait(60) == status
+        finally:
+            attached.terminate()
+    workspace.run("pool", "status", expect=3)
+
+
 def test_a_pool_needs_a_member_that_answers(offline_workspace):
     assert "neither a URL" in offline_workspace.run("pool", "start", "studio", expect=2).stderr
     nowhere = f"http://127.0.0.1:{free_port()}"

@@ -2,8 +2,6 @@
 
 import contextlib
 import shutil
-import signal
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -20,6 +18,7 @@ from llmhelper.plan.plan import Plan
 from llmhelper.progress import Progress, silent
 from llmhelper.server.address import LOOPBACK, free_port, url_of
 from llmhelper.server.api import RefusedError, ServerApi
+from llmhelper.server.process import terminated_as_interrupted
 from llmhelper.status import Status
 from llmhelper.supervisor.client import ManagedServer, all_servers
 from llmhelper.supervisor.launch import Launch
@@ -61,17 +60,13 @@ class Rig:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Whatever ends the block ends the server. One that a killed run left behind is ended first."""
-        is_main = threading.current_thread() is threading.main_thread()
-        usual = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
-        with locked(self._home.servers / ".bench.lock", self._progress):
+        with terminated_as_interrupted(), locked(self._home.servers / ".bench.lock", self._progress):
             try:
                 self.reset()
                 yield
             finally:
                 self.reset()
                 shutil.rmtree(self._server.folder, ignore_errors=True)
-                if is_main:
-                    signal.signal(signal.SIGTERM, usual)
 
     def reset(self) -> None:
         self._server.stop(silent, drain_s=0)

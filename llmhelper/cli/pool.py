@@ -29,6 +29,7 @@ def start(
         int | None,
         typer.Option("--metrics-port", min=1, max=65535, help="The members' `metrics_port`, for their reuse."),
     ] = None,
+    foreground: Annotated[bool, typer.Option("--foreground", help="Stay attached until the router ends.")] = False,
     name: PoolName = DEFAULT_NAME,
     as_json: Json = False,
 ) -> None:
@@ -37,11 +38,12 @@ def start(
     Example: llmhelper pool start http://studio.lan:8080 http://tower.lan:8080 --metrics-port 9464
     """
     with reporting(as_json) as output:
-        from llmhelper.operations.pool import start_pool
+        from llmhelper.operations.pool import attend_pool, start_pool
 
-        output.result(
-            start_pool(Home.from_environment(), name, members, host, port, metrics_port, output.progress), _view
-        )
+        home = Home.from_environment()
+        output.result(start_pool(home, name, members, host, port, metrics_port, output.progress), _view)
+        if foreground:
+            attend_pool(home, name, output.progress)
 
 
 @app.command()

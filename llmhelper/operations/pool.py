@@ -17,10 +17,10 @@ from llmhelper.home import Home
 from llmhelper.plan.memory import MOST_AUTO_SLOTS
 from llmhelper.pool.members import Member, MemberStatus, common_model, fetch, member_from, member_status
 from llmhelper.pool.settings import ANY_MODEL, router_arguments
-from llmhelper.pool.state import PoolState, load_state
+from llmhelper.pool.state import PoolState, forget_state, load_state
 from llmhelper.progress import Progress
 from llmhelper.server.address import LOOPBACK, USUAL_MODEL, check_can_listen, free_port, is_loopback, url_of
-from llmhelper.server.process import ProcessId, detached
+from llmhelper.server.process import ProcessId, detached, terminated_as_interrupted
 from llmhelper.supervisor.patience import STOP_DRAIN_S
 
 _LOG, _START_S = "router.log", 60
@@ -97,7 +97,23 @@ def stop_pool(home: Home, name: str, progress: Progress) -> PoolStatus:
         with locked(folder / "command.lock", progress):
             if (state := load_state(folder)) and not state.router.end(STOP_DRAIN_S):
                 raise LlmhelperError(f"The router (pid {state.router.pid}) has survived SIGKILL.")
+            forget_state(folder)
     return PoolStatus(name)
+
+
+def attend_pool(home: Home, name: str, progress: Progress) -> None:
+    """Wait for a signal or `pool stop`. It fails if the router dies, so that a service manager starts it again."""
+    folder = home.pool(name)
+    state = load_state(folder)
+    try:
+        with terminated_as_interrupted():
+            while state and state.router.alive:
+                time.sleep(0.2)
+    except KeyboardInterrupt:
+        stop_pool(home, name, progress)
+    with locked(folder / "command.lock", progress):
+        if state and load_state(folder) == state:
+            raise LlmhelperError("The router has ended.", f"See {folder / _LOG}.")
 
 
 def _statuses(members: list[Member], home: Home) -> list[MemberStatus]:

@@ -27,6 +27,10 @@ def load_state(folder: Path) -> PoolState | None:
     return read_state(folder / _FILE, _VERSION, _parsed, "End the pool's smg process")
 
 
+def forget_state(folder: Path) -> None:
+    (folder / _FILE).unlink(missing_ok=True)
+
+
 def _parsed(document: dict[str, Any]) -> PoolState:
     members, router = [Member(**each) for each in document["members"]], ProcessId(**document["router"])
     return PoolState(document["url"], document["model"], document["metrics_url"], members, router)
