@@ -1,4 +1,4 @@
-"""Draw the README's picture of the panel, from three minutes of made-up chats with the demo's real server.
+"""Draw the README's picture of the panel, from five minutes of made-up chats with the demo's real server.
 
 uv run python -m benchmarks.picture [--binary LLAMA_SERVER] [--reading FILE]
 """
@@ -21,7 +21,7 @@ from tests.support.workload import prose, small_chat, with_turn
 from tests.support.workspace import Workspace
 
 ROOT = Path(__file__).parents[1]
-SECONDS, SIZE = 170, (120, 34)
+SECONDS, SIZE = 290, (120, 34)
 
 
 def chat_for_a_while(client):

@@ -85,7 +85,7 @@ async def test_an_operator_watches_switches_and_stops(workspace, server, model, 
         frozen = server.status().pid
         os.kill(frozen, signal.SIGSTOP)
         await pilot.press("l")
-        await shown(pilot, "starting profile '[bold]other'" if size[1] > 24 else "is warm", seconds=5)
+        await shown(pilot, "'[bold]other-0.json' is warm", seconds=5)
         await pilot.press("l")
         os.kill(frozen, signal.SIGKILL)
         await shown(pilot, "Restarted 1 time", "ready and warm")

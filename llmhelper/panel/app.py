@@ -210,7 +210,7 @@ class Panel(App[None]):
         if errand := self._errand:
             reading = replace(reading, status=replace(status, activity=errand[0], activity_fraction=errand[1]))
         budget = f"of {format_size(status.memory.budget_mib << 20)}" if status.memory and status.running else ""
-        subtitles = {"slots": boxes.slots_note(status), "memory": budget}
+        subtitles = {"reuse": boxes.reuse_note(status), "slots": boxes.slots_note(status), "memory": budget}
         for box in self.screen_stack[0].query(Box) if self.screen_stack else ():
             box.reading, box.border_subtitle = reading, subtitles.get(box.id or "", "")
             box.refresh(layout=True)

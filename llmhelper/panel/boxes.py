@@ -49,13 +49,17 @@ def reuse(reading: Reading, width: int, height: int) -> list[Text]:
         (f"{totals.share:.1%}", f"bold {GOOD if totals.share >= 0.5 else BAD}"),
         *("  ", ("■ ", GOOD), f"{short(totals.reused_tokens)} reused"),
         *("  ", ("■ ", COSTLY), f"{short(totals.read_tokens)} read"),
-        f"  ≈{format_seconds(totals.saved_seconds)} saved" if totals.saved_seconds else "",
         (
             f"  {counted(totals.requests, 'request')}, {counted(totals.misses, 'miss', 'misses')}" * (width > _WIDE),
             MUTED,
         ),
     )
     return [summary, *chart, axis]
+
+
+def reuse_note(status: Status) -> str:
+    saved = status.reuse.saved_seconds
+    return f"about {format_seconds(saved)} of reading saved" if saved else ""
 
 
 def requests(reading: Reading, width: int, height: int) -> list[Text]:
