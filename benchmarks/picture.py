@@ -16,7 +16,7 @@ from llmhelper.home import Home
 from llmhelper.models.locate import DEMO_MODEL
 from llmhelper.panel.app import Panel
 from llmhelper.supervisor.client import ManagedServer
-from llmhelper.text import without_web_fonts
+from llmhelper.text import portable_svg
 from tests.support.workload import prose, small_chat, with_turn
 from tests.support.workspace import Workspace
 
@@ -42,7 +42,7 @@ async def draw(workspace, last_body):
     async with app.run_test(size=SIZE) as pilot:
         with workspace.client().answering(last_body):
             await pilot.pause(3)
-            (ROOT / "docs/panel.svg").write_text(without_web_fonts(app.export_screenshot(simplify=True)))
+            (ROOT / "docs/panel.svg").write_text(portable_svg(app.export_screenshot(simplify=True)))
             return app.reading
 
 

@@ -15,9 +15,9 @@ def headline_of(failure: str) -> str:
     return failure.splitlines()[0].removesuffix(" Its log ends:")
 
 
-def without_web_fonts(svg: str) -> str:
-    """Rich's pictures would fetch a font from a third party whenever they are opened."""
-    return re.sub(r"@font-face \{.*?\}", "", svg, flags=re.DOTALL)
+def portable_svg(svg: str) -> str:
+    """Rich's pictures fetch a font from a third party when opened, and lose their indents outside a browser."""
+    return re.sub(r"@font-face \{.*?\}", "", svg, flags=re.DOTALL).replace("<svg ", '<svg xml:space="preserve" ', 1)
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:

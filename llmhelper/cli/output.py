@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from llmhelper.errors import LlmhelperError
-from llmhelper.text import printable, without_web_fonts
+from llmhelper.text import portable_svg, printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress as LiveProgress
@@ -32,7 +32,7 @@ def line(*parts: str | tuple[str, str]) -> Text:
 def save_as_svg(lines: list[Text], path: Path, title: str) -> None:
     console = Console(file=io.StringIO(), record=True, width=max(each.cell_len for each in lines) + 2)
     console.print(*lines, sep="\n")
-    path.write_text(without_web_fonts(console.export_svg(title=title)), encoding="utf-8")
+    path.write_text(portable_svg(console.export_svg(title=title)), encoding="utf-8")
 
 
 class Output:

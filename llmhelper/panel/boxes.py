@@ -16,7 +16,7 @@ Drawing = Callable[[Reading, int, int], list[Text]]
 """From a reading, a width and a height."""
 
 AXIS_WIDTH = 6
-_WIDE = 60
+_WIDE, _WIDE_LEGEND = 60, 38
 
 
 def headline(reading: Reading, width: int, height: int) -> list[Text]:
@@ -134,10 +134,19 @@ def memory(reading: Reading, width: int, height: int) -> list[Text]:
         _metered("plan", meter(bar, budget.budget_mib, *parts.values()), budget.peak_host_mib * MIB),
         *(line for number, gpu in enumerate(load.gpus if load else []) for line in _gpu(number, gpu, bar)),
     ]
-    legend = [text(("■ ", hue), (f"{name} {format_size(mib * MIB)}", MUTED)) for name, (mib, hue) in parts.items()]
-    for entry in legend:
-        entry.truncate(width // 2, overflow="ellipsis", pad=True)
-    return lines + [text(*legend[n : n + 2]) for n in range(0, len(legend), 2)]
+    is_cramped = width < _WIDE_LEGEND and load is not None and len(load.gpus) > 1
+    return lines if is_cramped else lines + _legend(parts, width)
+
+
+def _legend(parts: dict[str, tuple[int, str]], width: int) -> list[Text]:
+    def size(mib: int) -> str:
+        full = format_size(mib * MIB)
+        return full if width >= _WIDE_LEGEND else full.replace(" ", "").removesuffix("iB")
+
+    entries = [text(("■ ", hue), (f"{name} {size(mib)}", MUTED)) for name, (mib, hue) in parts.items()]
+    for entry in entries[::2]:
+        entry.truncate(width // 2 + 1, overflow="ellipsis", pad=True)
+    return [text(*entries[n : n + 2]) for n in range(0, len(entries), 2)]
 
 
 def _planned(budget: MemoryBudget) -> dict[str, tuple[int, str]]:
