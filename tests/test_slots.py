@@ -134,11 +134,11 @@ def test_an_evicted_prefix_is_warmed_again_and_no_conversation_pays(workspace, m
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("others", [6, 7, 8, 9])
-def test_a_prefix_that_the_next_one_pushes_out_is_not_called_warm(workspace, model, others):
+@pytest.mark.parametrize(("kind", "others"), [("sliding", 9), *(("hybrid", others) for others in (6, 7, 8, 9))])
+def test_two_peoples_prefixes_are_both_warmed_again(workspace, model, is_recent_build, kind, others):
     """Which slot a read lands on depends on how many other chats came before."""
     workspace.environment["LLMHELPER_IDLE_SECONDS"] = "0.5"
-    started = workspace.json("start", workspace.profile(model("hybrid"), [small_chat(p) for p in "ab"], cache_ram=4))
+    started = workspace.json("start", workspace.profile(model(kind), [small_chat(p) for p in "ab"], cache_ram=8))
     client, earlier = workspace.client(), [prefix["measured_at"] for prefix in started["prefixes"]]
     time.sleep(1)
     for number in range(others):
@@ -146,8 +146,9 @@ def test_a_prefix_that_the_next_one_pushes_out_is_not_called_warm(workspace, mod
 
     status = workspace.status_when(lambda status: status.prefixes[0].measured_at not in earlier)
 
-    person, prefix = next(pair for pair in zip("ab", status["prefixes"], strict=True) if pair[1]["warm"])
-    assert client.ask(small_chat(person, "Still warm?")).reused >= prefix["tokens"]
+    assert status["warm"]
+    for person, prefix in list(zip("ab", status["prefixes"], strict=True))[: 2 if is_recent_build else 1]:
+        assert client.ask(small_chat(person, "Still warm?")).reused >= prefix["tokens"]
 
 
 def test_a_live_conversation_keeps_the_only_slot(workspace, model):

@@ -34,8 +34,9 @@ class Keeper:
         """`is_quiet` turns false when a client arrives, or the server is about to stop."""
         found = self._warmer.find(last.found.bodies)
         # A read that names no slot may land on that of a prefix which it shares a cut with, and push that one out.
+        lost: list[PrefixStatus] = []
         for _ in range(_PASSES):
-            last = self._pass(last, found, progress, is_quiet)
+            last = self._pass(last, found, {each.name for each in lost}, progress, is_quiet)
             pairs = zip(found.prefixes, last.statuses, strict=False)
             lost = [status for prefix, status in pairs if status.warm and self._may_be_gone(prefix)]
             statuses = [replace(each, warm=False, reason=WAITING) if each in lost else each for each in last.statuses]
@@ -49,7 +50,9 @@ class Keeper:
         cache = self._cache
         return not cache.holdings.holders(prefix) and (cache.log.has_evicted or not cache.plan.cache_is_complete)
 
-    def _pass(self, last: Warming, found: Found, progress: Progress, is_quiet: Callable[[], bool]) -> Warming:
+    def _pass(
+        self, last: Warming, found: Found, pushed_out: set[str], progress: Progress, is_quiet: Callable[[], bool]
+    ) -> Warming:
         cache = self._cache
         earlier = {prefix.tokens: status for prefix, status in zip(last.found.prefixes, last.statuses, strict=False)}
         placer: Placer | None = None
@@ -59,7 +62,9 @@ class Keeper:
             if status and not self._needs_warming(prefix, status):
                 statuses.append(status)
                 continue
-            if attempt.refusal is None and is_quiet() and (slot := self._vacate(found.prefixes)):
+            if attempt.refusal is None and prefix.name in pushed_out:
+                self._recall(attempt, found.prefixes, is_quiet)
+            if not (attempt.hit or attempt.refusal) and is_quiet() and (slot := self._vacate(found.prefixes)):
                 placer = placer or Placer(cache, cache.snapshots_if_any([]), progress)
                 self._warm(attempt, placer, slot)
                 # A proof that missed has overwritten a slot that lacked the checkpoint, and would draw the next too.
@@ -82,6 +87,22 @@ class Keeper:
     def _needs_warming(self, prefix: Prefix, status: PrefixStatus) -> bool:
         """One that a warm-up could not make warm is not tried again after every client."""
         return not self._cache.holdings.holders(prefix) if status.warm else status.reason in LAPSES
+
+    def _recall(self, attempt: Attempt, prefixes: list[Prefix], is_quiet: Callable[[], bool]) -> None:
+        """Placing it again would push out the other in turn. Asked for whole, it goes to the slot unused the longest.
+
+        There it is loaded from the host cache, or else read, which a second question then measures.
+        """
+        cache = self._cache
+        states = cache.api.slots()
+        oldest = min(states, key=lambda each: each.task or 0)
+        if cache.plan.pins_safely or oldest not in cache.holdings.expendable(states, prefixes):
+            return
+        with attempt.noting_refusal():
+            for method in ("kept", "replayed"):
+                if not attempt.hit and is_quiet():
+                    attempt.measured(prove(cache.api, attempt.prefix, leaves_checkpoints=cache.needs_checkpoints))
+                    attempt.method = method if attempt.hit else None
 
     def _vacate(self, prefixes: list[Prefix]) -> Slot | None:
         cache = self._cache
