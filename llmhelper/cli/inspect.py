@@ -79,8 +79,8 @@ def _steps(found: "Inspection") -> list[Text]:
     return [
         *_prose(
             "steps",
-            f"A checkpoint takes {format_size(found.checkpoint_bytes)}. One within --checkpoint-min-step of "
-            "an earlier one is dropped, so for such a chat it costs at most:",
+            f"A checkpoint takes {format_size(found.checkpoint_bytes)}. b10012 drops one within "
+            "--checkpoint-min-step of an earlier one, which costs such a chat at most:",
         ),
         row("", (header, "dim")),
         *(
@@ -91,6 +91,12 @@ def _steps(found: "Inspection") -> list[Text]:
                 ("  planned" if each.planned else "", "cyan"),
             )
             for each in found.min_steps
+        ),
+        *_prose(
+            "",
+            "Other builds keep more. A slot that runs out of checkpoints drops its oldest too, and a rewrite of "
+            "an early turn then reads more. `llmhelper tune` measures your own workload.",
+            "dim",
         ),
     ]
 

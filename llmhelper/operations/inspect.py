@@ -47,7 +47,7 @@ _ASSUMED_BUILD = Build(Path("llama-server"), f"b{TESTED_BUILD}", "", (), {}, num
 
 @dataclass(frozen=True)
 class StepCost:
-    """At most, for one chat. `reread_tokens` is what a chat loses whose own checkpoint fell to an earlier one."""
+    """At most, for one chat on b10012. `reread_tokens` is what it loses if its checkpoint fell to an earlier one."""
 
     min_step: int
     checkpoints: int
