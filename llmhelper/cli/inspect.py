@@ -56,7 +56,8 @@ def _view(found: "Inspection") -> list[Text]:
 
 
 def _prose(label: str, text: str, style: str = "") -> list[Text]:
-    return [row("" if n else label, (part, style)) for n, part in enumerate(textwrap.wrap(text, _PROSE_WIDTH))]
+    parts = textwrap.wrap(text, _PROSE_WIDTH, break_on_hyphens=False)
+    return [row("" if n else label, (part, style)) for n, part in enumerate(parts)]
 
 
 def _sizes(found: "Inspection") -> list[Text]:
