@@ -157,6 +157,7 @@ def test_the_foreground_ends_with_its_server(workspace, profile):
     assert not is_alive(status["pid"])
 
 
+@pytest.mark.thorough
 def test_reuse_counts_clients_and_not_llmhelper(workspace, model):
     workspace.run("start", workspace.profile(model("hybrid"), [small_chat("a"), small_chat("b")]))
     client = workspace.client()

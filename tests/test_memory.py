@@ -31,14 +31,21 @@ def allocated_by_the_server(binary, path, context, kv_type):
     return mib * MIB
 
 
+@pytest.mark.parametrize(
+    ("context", "kv_type"),
+    [
+        (1024, "f16"),
+        (8192, "q8_0"),
+        *(pytest.param(*each, marks=pytest.mark.thorough) for each in [(1024, "q8_0"), (8192, "f16")]),
+    ],
+)
 @pytest.mark.parametrize("kind", [*KINDS, "demo"])
-def test_the_header_gives_the_servers_own_kv_and_state(binary, model, downloads, kind):
+def test_the_header_gives_the_servers_own_kv_and_state(binary, model, downloads, kind, context, kv_type):
     demo = profile_of(str(DEMO_MODEL), {})
     found = locate_model(downloads, demo, silent) if kind == "demo" else read_model(model(kind))
 
-    for context, kv_type in [(1024, "f16"), (1024, "q8_0"), (8192, "f16"), (8192, "q8_0")]:
-        estimate = 2 * Footprint(found.shape, kv_type).slot_bytes(context)
-        assert estimate == pytest.approx(allocated_by_the_server(binary, found.files[0], context, kv_type), rel=0.03)
+    estimate = 2 * Footprint(found.shape, kv_type).slot_bytes(context)
+    assert estimate == pytest.approx(allocated_by_the_server(binary, found.files[0], context, kv_type), rel=0.03)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
