@@ -63,11 +63,11 @@ def test_a_hybrids_profile(workspace, model):
     assert (report["kind"], report["kv_bytes_per_token"], report["checkpoint_bytes"]) == ("hybrid", 1024, state)
     assert "where two prompts part" in report["meaning"]
     assert [(each["min_step"], each["checkpoints"], each["reread_tokens"]) for each in report["min_steps"]] == [
-        (256, 19, 256),
-        (1024, 7, 1024),
-        (8192, 3, 4096),
+        (256, 20, 256),
+        (1024, 8, 1024),
+        (8192, 4, 4096),
     ]
-    assert report["chat_bytes"] == 4096 * 1024 + 8 * state
+    assert report["chat_bytes"] == 4096 * 1024 + 9 * state
     assert report["chats_in_cache"] == report["cache_ram_mib"] * 2**20 // report["chat_bytes"]
     assert (report["quantization"], report["warnings"]) == ("F16", [])
     assert "Tools come before the system text" in workspace.run("inspect", profile).stdout

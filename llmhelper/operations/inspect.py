@@ -160,8 +160,8 @@ def _chat_tokens(written: str | None, context: int) -> int:
 
 
 def _step_cost(step: int, profile: Profile, demand: Demand, tokens: int, most: int) -> StepCost:
-    """The first checkpoint always stays, and a prompt's end leaves two more."""
-    count = min(most, tokens // max(step, 1) + 3)
+    """The first checkpoint always stays. The last turn leaves three more: at its user message, and two near its end."""
+    count = min(most, tokens // max(step, 1) + 4)
     size = count * demand.checkpoint_bytes(tokens)
     return StepCost(step, count, size, reread_tokens=min(step, tokens), planned=step == min_step(profile))
 
