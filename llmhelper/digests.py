@@ -1,5 +1,6 @@
 """Checksums of files, remembered for as long as a file is untouched."""
 
+import contextlib
 import hashlib
 import json
 import time
@@ -29,6 +30,18 @@ def stamp(path: Path) -> Stamp:
     return [stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
 
 
+def stamp_if_any(path: Path) -> Stamp | None:
+    try:
+        return stamp(path)
+    except OSError:
+        return None
+
+
+def is_same_file(one: Stamp | None, other: Stamp | None) -> bool:
+    """Whether both are stamps of one inode, changed or not."""
+    return one is not None and other is not None and one[0] == other[0]
+
+
 def checksum(path: Path, progress: Progress = silent) -> str:
     """Against accidents, at the speed of the disk. SHA-256 would take longer than the restore that it guards."""
     digest = xxhash.xxh3_128()
@@ -56,7 +69,7 @@ def remembered(memo: Path, work_out: Callable[[], str]) -> str:
     answer = (read_json(memo) or {}).get("answer")
     if not isinstance(answer, str):
         answer = work_out()
-        write_json(memo, {"answer": answer})
+        _remember(memo, {"answer": answer})
     return answer
 
 
@@ -69,5 +82,10 @@ def remembered_checksum(path: Path, memos: Path, progress: Progress = silent) ->
     settled = time.time_ns() - current[-1] > _SETTLED_NS
     value = checksum(path, progress)
     if settled:
-        write_json(memo_path, {"stamp": current, "xxh3": value})
+        _remember(memo_path, {"stamp": current, "xxh3": value})
     return value
+
+
+def _remember(memo: Path, document: object) -> None:
+    with contextlib.suppress(OSError):  # on a full disk, it is worked out again next time
+        write_json(memo, document)

@@ -15,7 +15,7 @@ NULL_TAG = _TAG + "null"
 _MAX_DEPTH = 100
 
 
-def read_text(path: Path, kind: str, limit: int) -> str:
+def read_text(path: Path, kind: str, limit: int, errors: str = "strict") -> str:
     """Decode UTF-8, or the UTF-16 and UTF-32 that Windows tools write, reading `limit` bytes at most."""
     try:
         with path.open("rb") as file:
@@ -30,7 +30,7 @@ def read_text(path: Path, kind: str, limit: int) -> str:
             "Check that it is the file you meant.",
         )
     try:
-        return data.decode(json.detect_encoding(data))
+        return data.decode(json.detect_encoding(data), errors)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInputError(f"{path}:{line}: this is not UTF-8 text.", f"Save the {kind} as UTF-8.") from None
@@ -69,8 +69,8 @@ def parse_yaml(path: Path, text: str, limit: int) -> list[yaml.Node]:
         ) from None
     except RecursionError:
         raise _too_deep(path) from None
-    sizes: dict[int, int] = {}
-    if sum(_expanded_size(path, node, sizes) for node in nodes) > limit:
+    extents: dict[int, tuple[int, int]] = {}
+    if sum(_expanded_extent(path, node, extents)[0] for node in nodes) > limit:
         raise BadInputError(
             f"{path}: its aliases expand to more than {format_size(limit)}.", "Use fewer nested aliases."
         )
@@ -116,25 +116,29 @@ def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> BadInputError:
     return BadInputError(f"{place}: {problem}.", remedy)
 
 
-def _too_deep(path: Path) -> BadInputError:
+def _too_deep(place: Path | str) -> BadInputError:
     return BadInputError(
-        f"{path}: values are nested more than {_MAX_DEPTH} deep.",
-        "Look for unclosed brackets, or an alias inside its own anchor.",
+        f"{place}: values are nested more than {_MAX_DEPTH} deep.",
+        "Look for unclosed brackets, a long chain of aliases, or an alias inside its own anchor.",
     )
 
 
-def _expanded_size(path: Path, node: yaml.Node, sizes: dict[int, int], depth: int = 0) -> int:
+def _expanded_extent(
+    path: Path, node: yaml.Node, extents: dict[int, tuple[int, int]], depth: int = 0
+) -> tuple[int, int]:
+    """A node's size and its levels of nesting, with each alias counted as what it stands for."""
     if isinstance(node, yaml.ScalarNode):
-        return len(node.value) + 1
-    if depth > _MAX_DEPTH:
-        raise _too_deep(path)
-    if id(node) not in sizes:
+        return len(node.value) + 1, 0
+    if id(node) not in extents and depth <= _MAX_DEPTH:
         children = node.value
         if isinstance(node, yaml.MappingNode):
             _refuse_repeated_keys(path, node)
             children = [child for pair in node.value for child in pair]
-        sizes[id(node)] = 1 + sum(_expanded_size(path, child, sizes, depth + 1) for child in children)
-    return sizes[id(node)]
+        found = [_expanded_extent(path, child, extents, depth + 1) for child in children]
+        extents[id(node)] = 1 + sum(size for size, _ in found), 1 + max((levels for _, levels in found), default=0)
+    if depth > _MAX_DEPTH or extents[id(node)][1] > _MAX_DEPTH + 1:
+        raise _too_deep(f"{path}:{line_of(node)}")
+    return extents[id(node)]
 
 
 def _refuse_repeated_keys(path: Path, node: yaml.MappingNode) -> None:

@@ -10,8 +10,11 @@ from typing import Any, BinaryIO, TypeVar
 
 from llmhelper.errors import LlmhelperError
 from llmhelper.progress import Progress, silent
+from llmhelper.shortage import is_shortage, warn_of
+from llmhelper.units import KIB
 
 _T = TypeVar("_T")
+_STATE_RESERVE = 32 * KIB
 
 
 def private_folder(folder: Path) -> Path:
@@ -62,11 +65,33 @@ def write_json(path: Path, document: object, indent: int | None = 1, durable: bo
         scratch.write_text(json.dumps(document, indent=indent), encoding="utf-8")
 
 
+def overwrite(path: Path, data: bytes) -> None:
+    """Write an owner-only file in place. Unlike `replacing`, this needs no free space beyond the file's own."""
+    private_folder(path.parent)
+    with open(path, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o600)) as file:
+        file.write(data)
+        file.truncate()
+
+
+def write_state(path: Path, document: object) -> None:
+    """Write a record of running processes. It is padded with spaces, so that a full disk has room for the next."""
+    text = json.dumps(document, indent=1).encode()
+    try:
+        with replacing(path) as scratch:
+            scratch.write_bytes(text.ljust(len(text) + _STATE_RESERVE))
+    except OSError as error:
+        size = path.stat().st_size if path.exists() else 0
+        if not is_shortage(error) or len(text) > size:
+            raise
+        warn_of(error, "Nothing more can be saved")
+        overwrite(path, text.ljust(size))
+
+
 def read_json(path: Path) -> dict[str, Any] | None:
     """Read one of llmhelper's own files; None if it is missing or damaged."""
     try:
         document = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
         return None
     return document if isinstance(document, dict) else None
 
@@ -75,7 +100,7 @@ def read_state(path: Path, version: int, parse: Callable[[dict[str, Any]], _T], 
     """For a record of running processes, which must not be taken for missing if it cannot be read."""
     if not path.exists():
         return None
-    document = read_json(path) or {}
+    document = read_json(path) or read_json(path) or {}  # on a full disk, one read may meet a write
     if document.get("version", version) != version:
         raise LlmhelperError(f"{path} was written by a newer llmhelper.", "Upgrade llmhelper.")
     try:

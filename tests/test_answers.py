@@ -53,6 +53,7 @@ def overwrite_the_middle(path):
 
 
 @each_kind(usually="hybrid")
+@pytest.mark.by_build
 def test_answers_survive_restarts_damage_and_other_weights(workspace, model, cold, kind):
     weights = shutil.copyfile(model(kind), workspace.folder / "model.gguf")
     client = workspace.client()
@@ -99,6 +100,7 @@ def test_the_comparison_catches_a_snapshot_forced_in_from_other_weights(workspac
     [["-fa", "on"], *(pytest.param(each, marks=pytest.mark.thorough) for each in (["-fa", "off"], ["--swa-full"]))],
     ids=" ".join,
 )
+@pytest.mark.by_build
 def test_a_restored_window_changes_no_answer(workspace, model, binary, flags):
     """Whether a chat goes on from the cut, or parts inside the window that was saved."""
     parts_early = small_chat("a")
@@ -145,6 +147,7 @@ def test_answers_follow_rope_settings_and_adapters(workspace, model, binary):
         check("--lora-scaled", f"{adapter}:0.5", args=["--lora-scaled", "adapter.gguf:0.5"])
 
 
+@pytest.mark.by_build
 def test_a_restore_does_not_inherit_an_earlier_chats_checkpoints(workspace, model, binary):
     """On b9222 they outlive a restore, and a chat that parts early would resume from one."""
     parts_early = small_chat("a")

@@ -49,6 +49,14 @@ def test_every_format_gives_the_same_bodies(load, name, text, encoding):
     assert [body.name for body in bodies] == [f"{name}#1", f"{name}#2"]
 
 
+@pytest.mark.parametrize("link", ["[*a{}]", "{{<<: *a{}}}", "{{next: *a{}}}"])
+def test_a_long_chain_of_aliases_is_refused(load, link):
+    chain = "".join(f"a{n + 1}: &a{n + 1} {link.format(n)}\n" for n in range(1100))
+
+    with pytest.raises(BadInputError, match=r"a\.yaml:\d+: values are nested more than 100 deep"):
+        load(f"a0: &a0 {{}}\n{chain}messages: [{{role: user, content: Hello}}]", "a.yaml")
+
+
 def test_yaml_words_stay_words(load):
     (body,) = load("input: hi\nx: [on, no, 2026-01-01, 1:30, 010, 7, 1e3, true, null]", "a.yaml")
 

@@ -64,6 +64,7 @@ def test_a_teams_day_stays_near_the_floor(workspace, model, kind, dialect):
         for dialect in ROUTES
     ],
 )
+@pytest.mark.by_build
 def test_more_chats_than_slots_go_on_through_a_restart(workspace, model, kind, dialect):
     client = start(workspace, model(kind), slots=2)
     chats = [small_chat("a", prose(n, 300), scale=0.03) | {"max_tokens": 3} for n in range(3)]
@@ -88,6 +89,7 @@ def test_more_chats_than_slots_go_on_through_a_restart(workspace, model, kind, d
 @pytest.mark.parametrize(
     "dialect", ["chat", *(pytest.param(each, marks=thorough) for each in ("messages", "responses"))]
 )
+@pytest.mark.by_build
 def test_chats_that_arrive_together_read_their_prefix_once(workspace, model, dialect, gap):
     client = start(workspace, model("hybrid"))
     bodies = [small_chat(person, prose(n, 30)) | {"max_tokens": 2} for n, person in enumerate("aaab")]
@@ -117,6 +119,7 @@ def test_a_chat_that_opens_as_another_did_leaves_that_one_its_history(workspace,
 
 
 @each_kind(usually="hybrid")
+@pytest.mark.by_build
 def test_eight_clients_at_once_get_the_answers_of_a_lone_cold_read(workspace, model, binary, kind):
     def turns_of(number):
         body = small_chat("ab"[number % 2], prose(number, 150), scale=0.03) | {"max_tokens": 3}

@@ -184,11 +184,11 @@ def test_what_show_prints_is_the_same_profile(offline_workspace):
     [
         ({"shared_until": "# Rule of"}, "in no warm-up body"),
         ({"warmup": "absent.json"}, "no file"),
-        ({"api_key_file": "keys"}, "keys:1 has a byte-order mark"),
+        ({"api_key_file": "keys"}, "keys:2: this key has a character that is not printable ASCII"),
     ],
 )
 def test_check_looks_into_the_files_that_a_profile_names(offline_workspace, settings, words):
-    (offline_workspace.folder / "keys").write_bytes(codecs.BOM_UTF8 + b"key\n")
+    (offline_workspace.folder / "keys").write_bytes(codecs.BOM_UTF8 + "key\n\u201cpasted\u201d\n".encode())
     profile = offline_workspace.profile("hf:owner/repo", [small_chat()], **settings)
 
     assert words in offline_workspace.run("profiles", "check", profile, expect=2).stderr

@@ -26,6 +26,7 @@ class Conversation:
         return again
 
 
+@pytest.mark.by_build
 def test_three_conversations_go_on_after_a_restart(workspace, model, is_recent_build):
     workspace.run("start", workspace.profile(model("attention"), [small_chat(person) for person in "ab"]))
     client = workspace.client()

@@ -1,19 +1,24 @@
 """Run one of a build's programs to ask it something."""
 
+import logging
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from llmhelper.builds.libraries import cure_for_failure
 from llmhelper.errors import BadInputError, LlmhelperError
+from llmhelper.shortage import is_shortage
 
 # A GPU build may compile its kernels the first time that it runs.
 _TIMEOUT_S = 120
+
+_log = logging.getLogger(__name__)
 
 
 def run(
     program: Path, arguments: Sequence[str], environment: Mapping[str, str], folder: Path | None = None
 ) -> subprocess.CompletedProcess[str]:
+    _log.debug("running %s %s", program, next(iter(arguments), ""))
     try:
         return subprocess.run(
             [program, *arguments],
@@ -27,6 +32,8 @@ def run(
             timeout=_TIMEOUT_S,
         )
     except OSError as error:
+        if is_shortage(error):
+            raise
         raise BadInputError(
             f"{program} cannot be run: {error.strerror}.", "Check that it is an executable built for this machine."
         ) from None

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llmhelper.builds.build import Build
+from llmhelper.builds.configuration import config_paths
 from llmhelper.builds.running import run
-from llmhelper.digests import digest_of, remembered, stamp
+from llmhelper.digests import digest_of, remembered, stamp, stamp_if_any
 from llmhelper.errors import LlmhelperError
 
 _ROW = re.compile(r"^(\S+) (\d+) (\d+) (\d+) *$", re.MULTILINE)
@@ -29,8 +30,9 @@ def ask_sizes(build: Build, files: Sequence[Path], memos: Path, arguments: Seque
         return "\n".join(row[0] for row in _ROW.finditer(result.stdout))
 
     variables = {name: value for name, value in build.environment.items() if name.startswith(("LLAMA_ARG_", "GGML_"))}
+    configs = list(map(stamp_if_any, config_paths(build.environment)))
     devices = [(gpu.name, gpu.description) for gpu in build.gpus]
-    key = digest_of([list(map(stamp, (tool, *build.code_files, *files))), arguments, variables, devices])
+    key = digest_of([list(map(stamp, (tool, *build.code_files, *files))), arguments, variables, devices, configs])
     try:
         rows = _ROW.findall(remembered(memos / f"sizes-{key}.json", ask))
     except LlmhelperError:

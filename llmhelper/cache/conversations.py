@@ -9,7 +9,7 @@ from llmhelper.cache.saves import Outcome, Save, SavedSlot, Saves
 from llmhelper.cache.served import NoSnapshotsError, ServedCache
 from llmhelper.cache.slot import Slot, SlotTakenError
 from llmhelper.cache.snapshots import NotSavedError, Snapshots
-from llmhelper.cache.store import CONVERSATION_MARK
+from llmhelper.cache.store import CONVERSATION_MARK, NAMED_MARK
 from llmhelper.digests import digest_of
 from llmhelper.errors import LlmhelperError
 from llmhelper.progress import Progress
@@ -41,7 +41,7 @@ class Conversations:
         saved, outcomes = [], []
         for number, state in enumerate(states):
             progress("Saving conversations", number / len(states))
-            key = CONVERSATION_MARK + secrets.token_hex(16)
+            key = (NAMED_MARK if name else CONVERSATION_MARK) + secrets.token_hex(16)
             try:
                 if state.busy:
                     raise NotSavedError("it is still answering.")

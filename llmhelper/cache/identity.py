@@ -1,17 +1,19 @@
 """Everything besides its tokens that shapes a snapshot. The server checks almost none of it."""
 
 import contextlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 from llmhelper.builds.build import Build
-from llmhelper.digests import Stamp, digest_of, remembered_checksum, stamp
-from llmhelper.models.model import Model
+from llmhelper.digests import Stamp, digest_of, remembered_checksum, stamp, stamp_if_any
+from llmhelper.models.model import Model, is_gguf
 from llmhelper.models.shards import shards_of
 from llmhelper.plan.plan import Plan
 from llmhelper.profile.schema import Profile
-from llmhelper.progress import Progress
+from llmhelper.progress import Progress, silent
+from llmhelper.shortage import with_descriptors
 
 # Inherited variables that reach the arithmetic. The profile's own `env` counts whole.
 _SHAPING_VARIABLES = ("GGML_", "LLAMA_", "CUDA_", "HIP_", "HSA_", "ROCR_", "ONEAPI_", "LD_PRELOAD")
@@ -21,29 +23,46 @@ _WRITTEN_BY_SERVER = ("--log-file", "-lcd", "--lookup-cache-dynamic")
 @dataclass(frozen=True)
 class Identity:
     digest: str
-    stamps: dict[Path, Stamp]
+    stamps: dict[Path, Stamp | None]
+    """Of each file that it rests on; None for a configuration file that is not there."""
+    checksums: dict[Path, str]
+    weights: tuple[Path, ...]
+    """The GGUF files among them. The server reads the others only as it starts."""
+    memos: Path
 
-    def still_holds(self) -> bool:
-        """False once a file has changed, since the server may then hold either version."""
+    def touched_files(self) -> list[Path]:
+        return [path for path, recorded in self.stamps.items() if stamp_if_any(path) != recorded]
+
+    def has_same_content(self, path: Path, progress: Progress = silent) -> bool:
+        now, recorded = stamp_if_any(path), self.stamps[path]
+        if not (now and recorded and path in self.checksums and now[1] == recorded[1]):  # the sizes
+            return False
         try:
-            return all(stamp(path) == recorded for path, recorded in self.stamps.items())
+            return with_descriptors(lambda: remembered_checksum(path, self.memos, progress)) == self.checksums[path]
         except OSError:
             return False
 
+    def restamped(self, progress: Progress) -> "Identity | None":
+        """The same identity with its files' present stamps; None if the content of one has changed."""
+        now = {path: stamp_if_any(path) for path in self.stamps}
+        is_same = all(now[path] == self.stamps[path] or self.has_same_content(path, progress) for path in now)
+        return replace(self, stamps=now) if is_same else None
+
 
 def files_named_by(profile: Profile) -> list[Path]:
-    """Adapters, control vectors, projectors, draft models: any file that `args` or `env` mentions."""
-    arguments = [
-        word
-        for before, word in zip(("", *profile.args), profile.args, strict=False)
-        if before not in _WRITTEN_BY_SERVER
-    ]
+    """Adapters, control vectors, projectors, draft models: any file that the server's configuration mentions."""
+    variables = [value for name, value in profile.env.items() if not name.endswith("_LOG_FILE")]
+    words = [*_read_by_server(profile.args), *variables, *_read_by_server(profile.implied.by_files)]
     found: list[Path] = []
-    for name in _possible_names([*arguments, *profile.env.values()]):
+    for name in _possible_names(words):
         with contextlib.suppress(OSError):  # most words are no file name, and some are too long for one
             path = profile.path.resolve().parent / name
             found += [shard for shard in shards_of(path) if shard.is_file()]
     return list(dict.fromkeys(found))
+
+
+def _read_by_server(arguments: Sequence[str]) -> list[str]:
+    return [word for before, word in pairwise(("", *arguments)) if before not in _WRITTEN_BY_SERVER]
 
 
 def _possible_names(words: Iterable[str]) -> list[str]:
@@ -58,19 +77,23 @@ def identify(
     """None if something that shapes the state cannot be pinned down."""
     if profile.has_unseen_weights:
         return None
-    files = [*model.files, *build.code_files, *files_named_by(profile)]
-    stamps = {path: stamp(path) for path in files}
+    named = files_named_by(profile)
+    files = [*model.files, *build.code_files, *named]
+    stamps = profile.implied.stamps | {path: stamp(path) for path in files}
+    checksums = {path: remembered_checksum(path, memos, progress) for path in files}
     inherited = {
         name: value
         for name, value in build.environment.items()
         if name.startswith(_SHAPING_VARIABLES) and name != "LLAMA_API_KEY"
     }
-    shaping = {
-        "files": [remembered_checksum(path, memos, progress) for path in files],
+    shaping: dict[str, object] = {
+        "files": [checksums[path] for path in files],
         "build": build.version,
         "devices": [[(gpu.name, gpu.description) for gpu in build.gpus], profile.gpu_layers],
         "kv": [profile.kv_type, plan.context, plan.slots],
         "args": profile.args,
         "env": inherited | profile.env,
     }
-    return Identity(digest_of(shaping), stamps)
+    # Left out where there is none, so that what llmhelper 0.1.0 stored is still found.
+    shaping |= {"config": profile.implied.by_files} if profile.implied.by_files else {}
+    return Identity(digest_of(shaping), stamps, checksums, (*model.files, *filter(is_gguf, named)), memos)

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from llmhelper.cache.store import SnapshotStore
+from llmhelper.errors import LlmhelperError
 from llmhelper.files import read_json, write_json
 from llmhelper.home import checked_name
 
@@ -45,7 +46,7 @@ class Outcome:
 
 class Saves:
     def __init__(self, store: SnapshotStore) -> None:
-        self._store, self._folder = store, store.root / "saves"
+        self._store, self._folder = store, store.saves_folder
 
     def all(self) -> list[Save]:
         """The newest first."""
@@ -57,7 +58,14 @@ class Saves:
     def put(self, save: Save) -> None:
         """Its files are in the store already. An earlier save of that name goes only now."""
         earlier = self.find(save.name)
-        write_json(self._path(save.name), {"version": _VERSION} | asdict(save))
+        try:
+            if earlier and save.automatic and not earlier.automatic:
+                raise LlmhelperError(f"A named save is called {save.name!r}.", "Prune it, or save it by another name.")
+            write_json(self._path(save.name), {"version": _VERSION} | asdict(save))
+        except (OSError, LlmhelperError):
+            for slot in save.slots:
+                self._store.discard(slot.key)
+            raise
         for slot in set(earlier.slots) - set(save.slots) if earlier else ():
             self._store.discard(slot.key)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from llmhelper.cache.cuts import Tokens
 from llmhelper.cache.holdings import Holdings
+from llmhelper.cache.loaded import LoadedWeights
 from llmhelper.cache.setup import CacheSetup
 from llmhelper.cache.slot import Slots
 from llmhelper.cache.snapshots import Snapshots
@@ -27,13 +28,14 @@ class ServedCache:
         api: ServerApi,
         setup: CacheSetup,
         log: ServerLog,
+        weights: LoadedWeights,
         client_requests: Callable[[], int],
         read_speed: Callable[[], float | None],
     ) -> None:
         """`client_requests` tells how many requests the server has answered for others; `read_speed`, in tokens
         a second, how fast it has been seen to read.
         """
-        self.read_speed = read_speed
+        self.weights, self.read_speed = weights, read_speed
         self.api, self.setup, self.plan, self.log, self.client_requests = api, setup, setup.plan, log, client_requests
         self.slots, self.holdings = Slots(api, setup.plan, client_requests), Holdings(setup.plan, log)
         self.needs_checkpoints = setup.plan.footprint.shape.kind != "attention"
@@ -55,16 +57,18 @@ class ServedCache:
         if reason := next((reason for reason, applies in expected.items() if applies), None):
             raise NoSnapshotsError(reason, is_surprise=False)
         assert setup.identity is not None
-        if not setup.identity.still_holds():
-            changed = "The model or the build has changed on disk: snapshots are off until a restart."
-            raise NoSnapshotsError(changed, is_surprise=True)
+        if not self.weights.are_sound():
+            changed = f"{self.weights.changed} has changed on disk: snapshots are off until a restart."
+            raise NoSnapshotsError(changed, is_surprise=False)  # `status` says so already
         properties = self.api.get("/props")
         if any(properties.get("modalities", {}).values()):
             refused = "With a projector loaded the server refuses snapshots, so each start reads the prefixes."
             raise NoSnapshotsError(refused, is_surprise=True)
         # Any client may rescale an adapter while the server runs.
         identity = digest_of([setup.identity.digest, properties.get("build_info"), self.api.get("/lora-adapters")])
-        return Snapshots(self.api, setup.store, setup.exchange, identity, footprint.shape.window)
+        return Snapshots(
+            self.api, setup.store, setup.exchange, identity, footprint.shape.window, self.weights.are_sound
+        )
 
     def snapshots_if_any(self, warnings: list[str]) -> Snapshots | None:
         try:

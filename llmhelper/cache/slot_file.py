@@ -1,5 +1,6 @@
 """The head of a slot file: its version and its tokens."""
 
+import os
 import struct
 from array import array
 from pathlib import Path
@@ -33,7 +34,7 @@ def tokens_in(file: Path) -> Tokens:
     with file.open("rb") as source:
         try:
             return read_head(source)[1]
-        except (UnknownLayoutError, struct.error):
+        except UnknownLayoutError:
             return ()
 
 
@@ -51,4 +52,15 @@ def read_head(file: BinaryIO) -> tuple[int, Tokens]:
 
 
 def read_fields(file: BinaryIO, layout: str) -> tuple[int, ...]:
-    return struct.unpack(f"={layout}", file.read(struct.calcsize(f"={layout}")))
+    return struct.unpack(f"={layout}", read_exactly(file, struct.calcsize(f"={layout}")))
+
+
+def read_exactly(file: BinaryIO, size: int) -> bytes:
+    require_bytes(file, size)
+    return file.read(size)
+
+
+def require_bytes(file: BinaryIO, size: int) -> None:
+    """Check a size that the file itself gave, before any memory is taken for it."""
+    if file.tell() + size > os.fstat(file.fileno()).st_size:
+        raise UnknownLayoutError

@@ -12,7 +12,8 @@ from llmhelper.cache.window import make_reusable
 from llmhelper.digests import digest_of
 from llmhelper.errors import LlmhelperError
 from llmhelper.files import private_folder
-from llmhelper.server.api import RefusedError, ServerApi
+from llmhelper.server.api import BrokenOffError, RefusedError, ServerApi
+from llmhelper.shortage import warn_of
 from llmhelper.units import format_size
 
 
@@ -20,24 +21,48 @@ class NotSavedError(LlmhelperError):
     pass
 
 
+class NotNowError(Exception):
+    """A snapshot could not be restored, though nothing is wrong with it."""
+
+
 class Snapshots:
     """Any client may ask the server to read or write its exchange folder, so the store lies elsewhere."""
 
-    def __init__(self, api: ServerApi, store: SnapshotStore, exchange: Path, identity: str, window: int = 0) -> None:
+    def __init__(
+        self,
+        api: ServerApi,
+        store: SnapshotStore,
+        exchange: Path,
+        identity: str,
+        window: int = 0,
+        has_its_weights: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """`has_its_weights` tells whether the server still runs the weights that `identity` stands for."""
         self._api, self._store, self._exchange, self._window = api, store, exchange, window
-        self.identity = identity
+        self.identity, self._has_its_weights = identity, has_its_weights
         self.problems: set[str] = set()
 
-    def restore(self, slot: int, key: str, check_out: Callable[[str, Path], bool] | None = None) -> int:
-        """Returns the number of tokens restored. `check_out` stands in for the store's."""
+    def restore(self, slot: int, key: str) -> int:
+        """Returns the number of tokens restored."""
+        with contextlib.suppress(NotNowError):
+            return self.restore_with(slot, key, self._store.check_out)
+        return 0
+
+    def restore_with(self, slot: int, key: str, check_out: Callable[[str, Path], bool]) -> int:
+        """Returns the number of tokens restored, which is 0 for a snapshot that is gone or useless."""
         try:
             with self.transit() as file:
-                return self._load(slot, file, key) if (check_out or self._store.check_out)(key, file) else 0
+                restored = self._load(slot, file, key) if check_out(key, file) else 0
         except RefusedError:
             return 0
         except OSError as error:
-            self.problems.add(f"A snapshot could not be read: {error.strerror}.")
-            return 0
+            warn_of(error, "A snapshot was not restored")
+            raise NotNowError from None
+        # Asked only now, since the restore itself may have woken the server, with other weights.
+        if not self._has_its_weights():
+            self._api.erase_slot(slot)
+            raise NotNowError
+        return restored
 
     def save(self, slot: int, tokens: Tokens) -> bool:
         """Store the slot, if it holds exactly these tokens."""
@@ -54,7 +79,7 @@ class Snapshots:
         def keep(file: Path) -> None:
             size = file.stat().st_size
             if not self._store.check_in(key, file):
-                raise NotSavedError(f"at {format_size(size)} it is over {LIMIT_VARIABLE}.")
+                raise NotSavedError(f"at {format_size(size)} it is over what {LIMIT_VARIABLE} leaves.")
 
         return self.save_with(slot, is_wanted, keep)
 
@@ -66,6 +91,8 @@ class Snapshots:
                 # A save can report success with nothing written.
                 if not written or not file.is_file() or file.stat().st_size != written:
                     raise NotSavedError("the server did not write all of it; is the disk full?")
+                if not self._has_its_weights():
+                    raise NotSavedError("the weights have changed on disk.")
                 if not (tokens and is_wanted(file)):
                     raise NotSavedError("a client took its slot first." if tokens else "the slot is empty.")
                 if self._window and not make_reusable(file, self._window):
@@ -87,9 +114,9 @@ class Snapshots:
     def _load(self, slot: int, file: Path, key: str) -> int:
         try:
             return self._api.restore_slot(slot, file.name)
-        except LlmhelperError:
-            # Whether the server refused the file or died of it, it must not be offered again.
-            self._store.discard(key)
+        except (RefusedError, BrokenOffError):
+            # Whether the server refused the file or died of it, it must not be offered again unasked.
+            self._store.evict(key)
             raise
 
     def key_of(self, tokens: Tokens) -> str:

@@ -3,6 +3,7 @@
 A snapshot is one file, `v1/KEY.CHECKSUM.slot`, so a single rename publishes both it and its checksum.
 """
 
+import contextlib
 import os
 import shutil
 import time
@@ -20,6 +21,8 @@ _DEFAULTS = {LIMIT_VARIABLE: 20 * GIB, WRITES_VARIABLE: 100 * GIB}
 _FORMAT = "v1"
 # Begins the key of a saved conversation, which serves one chat where a prefix serves them all.
 CONVERSATION_MARK = "chat-"
+# Begins the key of a conversation in a named save, which only the operator deletes.
+NAMED_MARK = CONVERSATION_MARK + "named-"
 # Begins the key of a snapshot that a gateway took of its own accord.
 GATEWAY_MARK = "auto-"
 _EVICTION_ORDER = (GATEWAY_MARK, CONVERSATION_MARK, "")
@@ -36,7 +39,7 @@ def configured_limit(variable: str = LIMIT_VARIABLE) -> int:
 class SnapshotStore:
     def __init__(self, root: Path, limit: int) -> None:
         self._folder = root / _FORMAT
-        self._lock = root / "store.lock"
+        self._lock, self.saves_folder = root / "store.lock", root / "saves"
         self.root, self.limit = root, limit
 
     def file_of(self, key: str) -> Path | None:
@@ -46,10 +49,10 @@ class SnapshotStore:
     def sizes(self) -> dict[str, int]:
         """By key."""
         with locked(self._lock):
-            return {path.name.partition(".")[0]: path.stat().st_size for path in self._folder.glob("*.slot")}
+            return {_key_of(path): path.stat().st_size for path in self._folder.glob("*.slot")}
 
     def check_out(self, key: str, target: Path) -> bool:
-        """Put a verified copy at `target`. A damaged snapshot is deleted, and counts as missing."""
+        """Put a verified copy at `target`. A damaged snapshot counts as missing, and is evicted."""
         with locked(self._lock):
             stored = self.file_of(key)
             if stored is None:
@@ -63,17 +66,14 @@ class SnapshotStore:
             return True
         target.unlink()
         with locked(self._lock):
-            _unlink(stored)
+            if not self._is_named(key):
+                _unlink(stored)
         return False
 
     def check_in(self, key: str, source: Path, durable: bool = True) -> bool:
         """Move a file in, evicting a gateway's, then conversations, then prefixes. False if there is no room."""
         size = source.stat().st_size
-        others = self.sizes() if key.startswith(CONVERSATION_MARK) else {}
-        if (
-            size + sum(taken for other, taken in others.items() if not other.startswith(_EVICTION_ORDER[:2]))
-            > self.limit
-        ):
+        if not self._can_make_room(key, size):
             return False
         source.chmod(0o600)
         if durable:
@@ -98,10 +98,38 @@ class SnapshotStore:
         with locked(self._lock):
             self._remove(key)
 
+    def evict(self, key: str) -> None:
+        """Discard a snapshot, unless it is part of a named save."""
+        with locked(self._lock):
+            if not self._is_named(key):
+                self._remove(key)
+
     def trim(self) -> None:
         """Apply a cap that was lowered."""
         with locked(self._lock):
             self._evict_to(self.limit)
+
+    def _can_make_room(self, key: str, size: int) -> bool:
+        """A named save gives way to nothing, and a prefix not to a conversation."""
+        sizes, listed = self.sizes(), self._listed_in_named_saves()
+        is_conversation = key.startswith(CONVERSATION_MARK)
+        staying = (
+            taken
+            for other, taken in sizes.items()
+            if self._is_named(other, listed) or (is_conversation and not other.startswith(_EVICTION_ORDER[:2]))
+        )
+        return size + sum(staying) <= self.limit
+
+    def _is_named(self, key: str, listed: set[str] | None = None) -> bool:
+        return key.startswith(NAMED_MARK) or key in (self._listed_in_named_saves() if listed is None else listed)
+
+    def _listed_in_named_saves(self) -> set[str]:
+        """The keys of those that llmhelper 0.1.0 saved, which bear no mark."""
+        keys: set[str] = set()
+        for save in filter(None, map(read_json, self.saves_folder.glob("*.json"))):
+            with contextlib.suppress(KeyError, TypeError):
+                keys.update(() if save["automatic"] else (slot["key"] for slot in save["slots"]))
+        return keys
 
     def _remove(self, key: str) -> None:
         for stored in self._folder.glob(f"{key}.*.slot"):
@@ -110,11 +138,15 @@ class SnapshotStore:
     def _evict_to(self, room: int) -> None:
         stats = {path: path.stat() for path in self._folder.glob("*.slot")}
         total = sum(stat.st_size for stat in stats.values())
+        listed = self._listed_in_named_saves() if total > room else set()
         for path in sorted(stats, key=lambda each: (_rank(each), stats[each].st_mtime_ns)):
-            if total <= room:
-                break
-            _unlink(path)
-            total -= stats[path].st_size
+            if total > room and not self._is_named(_key_of(path), listed):
+                _unlink(path)
+                total -= stats[path].st_size
+
+
+def _key_of(stored: Path) -> str:
+    return stored.name.partition(".")[0]
 
 
 def _rank(stored: Path) -> int:
@@ -122,5 +154,5 @@ def _rank(stored: Path) -> int:
 
 
 def _unlink(stored: Path) -> None:
-    stored.with_name(f"{stored.name.partition('.')[0]}.note").unlink(missing_ok=True)
+    stored.with_name(f"{_key_of(stored)}.note").unlink(missing_ok=True)
     stored.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ import struct
 from pathlib import Path
 from typing import BinaryIO
 
-from llmhelper.cache.slot_file import UnknownLayoutError, read_fields, read_head
+from llmhelper.cache.slot_file import UnknownLayoutError, read_exactly, read_fields, read_head, require_bytes
 from llmhelper.units import MIB
 
 _CELL = struct.Struct("=iIi")  # position, number of sequences, sequence
@@ -68,7 +68,7 @@ def _cache(file: BinaryIO, tokens: int, version: int) -> tuple[int, list[Edit]]:
         if count > tokens:
             raise UnknownLayoutError
         if count:
-            cells = list(_CELL.iter_unpack(file.read(count * _CELL.size)))
+            cells = list(_CELL.iter_unpack(read_exactly(file, count * _CELL.size)))
             if sorted(position for position, _, _ in cells) != list(range(tokens - count, tokens)):
                 raise UnknownLayoutError
             first = struct.pack("=I", count + 1) + _CELL.pack(tokens - count - 1, 1, cells[0][2])
@@ -87,6 +87,7 @@ def _rows(file: BinaryIO, count: int, version: int) -> list[Edit]:
             _, size, runs = read_fields(file, "iII") if is_value and transposed else (*read_fields(file, "iQ"), 1)
             if not 0 < size * runs <= MIB:
                 raise UnknownLayoutError
+            require_bytes(file, runs * count * size)
             start, zeros = file.tell(), bytes(size)
             edits += [(start + run * count * size, zeros, 0) for run in range(runs)]
             file.seek(runs * count * size, 1)

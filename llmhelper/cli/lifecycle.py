@@ -1,5 +1,6 @@
 """`start`, `stop`, `restart` and `switch`."""
 
+import os
 import shlex
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +11,11 @@ from llmhelper.cli.bars import budget_view
 from llmhelper.cli.options import DEFAULT_NAME, Json, Name, OptionalProfile, Port, ProfileArgument, server_named
 from llmhelper.cli.output import Output, line, reporting
 from llmhelper.cli.views import started_view, status_view, warnings_view
+from llmhelper.errors import BadInputError
+from llmhelper.files import private_folder
 from llmhelper.status import Status
+from llmhelper.supervisor.client import ManagedServer
+from llmhelper.supervisor.journal import Journal
 from llmhelper.supervisor.patience import REPLACE_DRAIN_S, STOP_DRAIN_S
 
 if TYPE_CHECKING:
@@ -41,9 +46,7 @@ def start(
         if dry_run:
             output.result(lifecycle.dry_run(server, profile, port, output.progress), _dry_run_view)
         elif foreground:
-            lifecycle.run_in_foreground(
-                server, profile, port, output.progress, on_ready=lambda status: output.result(status, started_view)
-            )
+            _run_in_foreground(output, server, profile, port)
         else:
             _report(output, lifecycle.start(server, profile, port, output.progress))
 
@@ -87,6 +90,20 @@ def switch(
         from llmhelper.operations import lifecycle
 
         _report(output, lifecycle.switch(server_named(name), profile, port, output.progress, drain))
+
+
+def _run_in_foreground(output: Output, server: ManagedServer, profile: str | None, port: int | None) -> None:
+    from llmhelper.operations.lifecycle import run_in_foreground
+    from llmhelper.operations.service import LAUNCHD_VARIABLE
+
+    try:
+        run_in_foreground(server, profile, port, output.progress, lambda status: output.result(status, started_view))
+    except BadInputError as error:
+        if not os.environ.get(LAUNCHD_VARIABLE):
+            raise
+        # It exits with 0, since another try would fail alike. A daemon's standard error goes nowhere.
+        output.error(error)
+        Journal(private_folder(server.folder)).write(f"llmhelper: not started: {error.message}\n")
 
 
 def _report(output: Output, status: Status) -> None:

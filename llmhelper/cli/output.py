@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -13,6 +14,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from llmhelper import logs
 from llmhelper.errors import LlmhelperError
 from llmhelper.text import portable_svg, printable
 
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from rich.progress import Progress as LiveProgress
 
 _INTERRUPTED = 130
+
+_log = logging.getLogger(__name__)
 
 
 def line(*parts: str | tuple[str, str]) -> Text:
@@ -106,18 +110,27 @@ class Output:
             self._live.update(self._live.task_ids[0], total=1, completed=min(fraction, 0.999))
 
 
+def _set_up_log() -> None:
+    """A command reports through `Output`, so its log is shown only at the debug level."""
+    logs.set_level(level := logs.configured_level())
+    logs.log_to(logging.StreamHandler() if level == logging.DEBUG else logging.NullHandler())
+
+
 @contextlib.contextmanager
 def reporting(as_json: bool = False, if_interrupted: str = "") -> Iterator[Output]:
     """Run a command's body, turning each expected failure into a message and an exit status."""
     output = Output(as_json)
     try:
+        _set_up_log()
         yield output
     except LlmhelperError as error:
+        _log.debug("The command failed.", exc_info=error)
         output.error(error)
         raise typer.Exit(error.exit_status) from None
     except BrokenPipeError:
         raise  # the reader has left, and typer exits quietly
     except OSError as error:
+        _log.debug("The command failed.", exc_info=error)
         place = f"{error.filename}: " if error.filename else ""
         output.error(LlmhelperError(f"{place}{error.strerror or error}.", "Check permissions and free disk space."))
         raise typer.Exit(1) from None

@@ -14,10 +14,12 @@ from llmhelper.units import MIB
 
 # Some 500,000 tokens of text. Parsing takes several times a body's size, and a larger one is mostly images.
 LARGEST_UNDERSTOOD = 2 * MIB
+# A session of 2,000 messages has about half as many JSON values. Parsed, each takes up to this many bytes.
+_MOST_UNDERSTOOD_VALUES, _VALUE_BYTES = 50_000, 100
 
 _DIALECTS = {route: each for each in DIALECTS.values() for route in (each.route, each.route.removeprefix("/v1"))}
 del _DIALECTS["/messages"]
-_OTHER_SLOT_ROUTES = re.compile(r"(/v1)?/(completions?|infill|embeddings?|rerank(ing)?|audio/transcriptions)")
+_OTHER_SLOT_ROUTES = re.compile(r"(/v1)?/(completions?|infill|embeddings?|rerank(ing)?|systemone|audio/transcriptions)")
 # Any other value asks for several slots, or for a state that is not simply the prompt's.
 _PLAIN: dict[str, tuple[Any, ...]] = {
     "n": (1,),
@@ -32,6 +34,8 @@ _PLAIN: dict[str, tuple[Any, ...]] = {
 class Ask:
     dialect: Dialect
     chat: Json = field(repr=False)
+    size: int = 0
+    """About the bytes that `chat` takes in memory."""
     day: date = field(default_factory=date.today)
     """A template may put the date in."""
 
@@ -68,17 +72,17 @@ def takes_slot(route: str) -> bool:
     return route in _DIALECTS or bool(_OTHER_SLOT_ROUTES.fullmatch(route))
 
 
-def understood(route: str, body: bytes) -> Ask | None:
+def understood(route: str, body: bytes, json_values: int) -> Ask | None:
     """None for a request that must go straight through."""
     dialect = dialect_at(route)
-    if dialect is None or len(body) > LARGEST_UNDERSTOOD:
+    if dialect is None or len(body) > LARGEST_UNDERSTOOD or json_values > _MOST_UNDERSTOOD_VALUES:
         return None
     try:
         request = json.loads(body.decode())
         chat = dialect.to_chat(request)
         is_plain = all(request.get(key) is None or request[key] in plain for key, plain in _PLAIN.items())
         is_sound = all(map(substance, chat["messages"])) and chat["messages"][0] and not has_media(chat)
-        return Ask(dialect, chat) if is_plain and is_sound else None
+        return Ask(dialect, chat, len(body) + json_values * _VALUE_BYTES) if is_plain and is_sound else None
     except (*MALFORMED, RecursionError):
         return None
 

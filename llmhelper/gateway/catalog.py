@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -17,14 +18,17 @@ from llmhelper.gateway.entries import Entry, Kind, entry_from
 from llmhelper.gateway.memory_shelf import MemoryShelf
 from llmhelper.gateway.trail import Trail
 from llmhelper.progress import Progress
+from llmhelper.shortage import warn_of, warning_only
 from llmhelper.units import MIB
 
-# These bound the index, and the files that are open.
+# These bound the index.
 _MOST_ENTRIES, _MOST_TOKENS = 512, 8 * MIB
 # Guesses may use this share of the day's writes, so that a client whose prefix never repeats leaves some for others.
 _GUESS_SHARE = 0.5
 # A conversation that leaves memory is written to disk only if it was used this lately.
 _WORTH_WRITING_S = 4 * 3600
+
+_log = logging.getLogger(__name__)
 
 
 class Catalog:
@@ -37,7 +41,7 @@ class Catalog:
         self._unwritten_hits: set[str] = set()
         # Replaced whole, so that looking something up never waits for a write.
         self.entries: tuple[Entry, ...] = ()
-        with contextlib.suppress(OSError):
+        with warning_only("The stored snapshots were not read"):
             mine = {key: size for key, size in self._store.sizes().items() if key.startswith(self._mark)}
             self.entries = tuple(filter(None, (self._read(key, size) for key, size in mine.items())))
 
@@ -76,10 +80,7 @@ class Catalog:
 
     def save(self, slot: int, trail: Trail, tenant: str, kind: Kind, *, is_exact: bool = True) -> Entry | None:
         """Store a slot, if its file shows that it holds these tokens."""
-        identity, entry = self._cache.setup.identity, self.new_entry(trail, tenant, kind)
-        if not (identity and identity.still_holds()):
-            self.snapshots.problems.add("The model or the build has changed on disk: restart to save snapshots again.")
-            return None
+        entry = self.new_entry(trail, tenant, kind)
         words = (len(trail), *trail.tokens) if is_exact else trail.tokens
         try:
             with self._costs.timing("save", slot, len(trail)):
@@ -87,13 +88,13 @@ class Catalog:
                     slot, lambda file: starts_with(file, words), lambda file: self.add(entry, file)
                 )
         except NotSavedError as error:
-            self.snapshots.problems.add(f"A snapshot was not saved: {error}")
+            _log.warning("A snapshot was not saved: %s", error)
         return entry if entry in self.entries else None
 
     def restore(self, slot: int, entry: Entry) -> int:
-        """Returns the number of tokens restored. If that is none, the entry is forgotten."""
+        """Returns the number of tokens restored. If that is none, the entry is forgotten. Raises NotNowError."""
         with self._costs.timing("restore", slot, len(entry.trail)):
-            restored = self.snapshots.restore(slot, entry.key, self._check_out)
+            restored = self.snapshots.restore_with(slot, entry.key, self._check_out)
         if not restored:
             self._drop(entry)
         return restored
@@ -131,14 +132,25 @@ class Catalog:
                     self._store.write_note(entry.key, entry.note())
 
     def close(self, progress: Progress) -> None:
-        """Move what is in memory to disk, the most valuable first. It needs no server."""
+        """Move what is in memory to disk, the most valuable first. What a full disk does not take stays."""
         with self._lock:
             held = sorted((each for each in self.entries if each.key in self.memory), key=lambda each: -each.value)
             for number, entry in enumerate(held):
                 progress("Writing conversations to disk", number / len(held))
-                self._move_to_disk(entry)
+                with warning_only("A conversation was not written to disk"):
+                    self._move_to_disk(entry)
             self.memory.limit = 0
             self.write_notes()
+
+    def take_over(self, closed: "Catalog") -> None:
+        """Adopt what an earlier server's catalog still has in memory, as far as it fits."""
+        with self._lock:
+            known = {each.key for each in self.entries}
+            for entry in sorted(closed.entries, key=lambda each: -each.value):
+                is_wanted = entry.key.startswith(self._mark) and entry.key not in known
+                if is_wanted and self.memory.take_from(closed.memory, entry.key):
+                    self.entries += (entry,)
+        closed.memory.clear()
 
     def _check_out(self, key: str, target: Path) -> bool:
         return self.memory.check_out(key, target) or self._store.check_out(key, target)
@@ -158,15 +170,19 @@ class Catalog:
             return False
         held = sorted((each for each in self.entries if each.key in self.memory), key=lambda each: -each.value_per_byte)
         while held and self.memory.used + entry.size > self.memory.limit:
-            self._move_to_disk(held.pop())
+            leaving = held.pop()
+            try:
+                self._move_to_disk(leaving)
+            except OSError as error:  # the memory is needed all the same
+                warn_of(error, "A conversation was not written to disk")
+                self._drop(leaving)
         return self.memory.check_in(entry.key, file)
 
     def _move_to_disk(self, entry: Entry) -> None:
-        is_kept = False
-        with contextlib.suppress(OSError):
-            is_wanted = not entry.is_one_chats or time.time() - entry.used_at < _WORTH_WRITING_S
-            if is_wanted and self._fits_on_disk(entry.kind, entry.size):
-                is_kept = self.with_file(entry, lambda file: self._to_disk(entry, file))
+        """It stays in memory if this raises OSError."""
+        is_wanted = not entry.is_one_chats or time.time() - entry.used_at < _WORTH_WRITING_S
+        is_wanted = is_wanted and self._fits_on_disk(entry.kind, entry.size)
+        is_kept = is_wanted and self.with_file(entry, lambda file: self._to_disk(entry, file))
         self.memory.discard(entry.key)
         if not is_kept:
             self._drop(entry)
@@ -177,7 +193,11 @@ class Catalog:
         # A file that a power cut tears fails its checksum, so no request need wait for the disk.
         if not self._store.check_in(entry.key, file, durable=False):
             return False
-        self._store.write_note(entry.key, entry.note())
+        try:
+            self._store.write_note(entry.key, entry.note())
+        except OSError:
+            self._store.discard(entry.key)  # without its note, nothing would find it again
+            raise
         self.allowance.spend(entry.size)
         return True
 

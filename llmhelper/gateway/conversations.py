@@ -8,13 +8,14 @@ from pathlib import Path
 from llmhelper.cache.saves import Outcome, Save, SavedSlot, Saves
 from llmhelper.cache.served import ServedCache
 from llmhelper.cache.slot_file import tokens_in
-from llmhelper.cache.store import CONVERSATION_MARK
+from llmhelper.cache.store import NAMED_MARK
 from llmhelper.errors import LlmhelperError
 from llmhelper.gateway.entries import SHARED, Entry, entry_from
 from llmhelper.gateway.seating import Job
 from llmhelper.gateway.steering import Steering
 from llmhelper.gateway.trail import Trail
 from llmhelper.progress import Progress
+from llmhelper.shortage import warning_only
 
 
 class SteeredConversations:
@@ -58,11 +59,12 @@ class SteeredConversations:
         return [Outcome(slot.tokens, done := self._adopt(slot), notes[done]) for slot in slots]
 
     def _copy(self, entry: Entry) -> SavedSlot | None:
-        key = CONVERSATION_MARK + secrets.token_hex(16)
-        with contextlib.suppress(OSError):
+        key = NAMED_MARK + secrets.token_hex(16)
+        with warning_only("A conversation was not saved"):
             if self._catalog.with_file(entry, lambda file: self._store.check_in(key, file)):
                 self._store.write_note(key, entry.note())
                 return SavedSlot(key, len(entry.trail))
+        self._store.discard(key)
         return None
 
     def _adopt(self, slot: SavedSlot) -> bool:

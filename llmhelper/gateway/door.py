@@ -5,7 +5,10 @@ import contextlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from llmhelper.gateway.limits import TurnedAwayError
+
 if TYPE_CHECKING:
+    from llmhelper.cache.loaded import LoadedWeights
     from llmhelper.gateway.steering import Steering
 
 # A server's death reaches the door within this time.
@@ -18,12 +21,16 @@ class Backend:
     """None while requests are only being recorded."""
     api_prefix: str = ""
     steering: "Steering | None" = None
+    weights: "LoadedWeights | None" = None
 
+    async def has_its_weights(self) -> bool:
+        """Whether its cache still belongs to the weights that it would answer with."""
+        weights = self.weights
+        return weights is None or weights.is_known_sound() or await asyncio.to_thread(weights.are_sound)
 
-class TurnedAwayError(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status, self.message = status, message
+    async def has_torn_weights(self) -> bool:
+        """Whether they were written over in place, which spoils the answers that are running too."""
+        return self.weights is not None and not await self.has_its_weights() and self.weights.are_overwritten
 
 
 class Door:
@@ -42,12 +49,17 @@ class Door:
 
     async def enter(self, arrived_at: float) -> Backend:
         """Follow it with `leave`."""
-        if self.backend is None and self._refusal is None:
-            await self._hold(arrived_at)
-        if self.backend is None:
-            raise TurnedAwayError(503, self._refusal or "")
-        self.inside += 1
-        return self.backend
+        while True:
+            if self.backend is None and self._refusal is None:
+                await self._hold(arrived_at)
+            if (backend := self.backend) is None:
+                raise TurnedAwayError(503, self._refusal or "")
+            is_sound = await backend.has_its_weights()
+            if self.backend is backend and is_sound:
+                self.inside += 1
+                return backend
+            if self.backend is backend:  # the supervisor will see the same, and bring another server
+                self.set(None)
 
     def leave(self) -> None:
         self.inside -= 1

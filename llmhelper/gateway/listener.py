@@ -8,21 +8,24 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
+from llmhelper.gateway.connections import Acceptor
 from llmhelper.gateway.door import Backend, Door
 from llmhelper.gateway.proxy import Proxy
 
 _T = TypeVar("_T")
 _LAST_ANSWERS_S = 2
 
+_log = logging.getLogger(__name__)
+
 
 class Listener:
     def __init__(self) -> None:
-        # aiohttp quotes a malformed request in its log.
+        # aiohttp quotes a malformed request in its log, and asyncio the arguments of whatever has failed.
         logging.getLogger("aiohttp.server").disabled = True
         self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(_log_failure)
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        self.door, self.proxy, self._runner = self._wait_for(self._build())
-        self._site: web.TCPSite | None = None
+        self.door, self.proxy, self._server, self.acceptor = self._wait_for(self._build())
         self._address: tuple[str, int] | None = None
 
     def listen(self, address: tuple[str, int] | None) -> None:
@@ -40,31 +43,36 @@ class Listener:
         self._wait_for(self._set(None, why))
 
     def close(self) -> None:
-        self._wait_for(self._runner.cleanup())
-        self._wait_for(self.proxy.close())
+        self._wait_for(self._shut_down())
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _wait_for(self, work: Coroutine[Any, Any, _T]) -> _T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    async def _build(self) -> tuple[Door, Proxy, web.AppRunner]:
-        door, app = Door(), web.Application()
+    async def _build(self) -> tuple[Door, Proxy, web.Server, Acceptor]:
+        door = Door()
         proxy = Proxy(door)
-        app.router.add_route("*", "/{path:(?s:.*)}", proxy.handle)
-        runner = web.AppRunner(
-            app, access_log=None, handler_cancellation=True, auto_decompress=False, shutdown_timeout=_LAST_ANSWERS_S
-        )
-        await runner.setup()
-        return door, proxy, runner
+        server = web.Server(proxy.handle, handler_cancellation=True)
+        return door, proxy, server, Acceptor(server)
 
     async def _move_to(self, address: tuple[str, int] | None) -> None:
-        if self._site:
-            await self._site.stop()
-        self._site = self._address = None
+        await self.acceptor.stop_listening()
+        self._address = None
         if address:
-            site = web.TCPSite(self._runner, *address, backlog=512)
-            await site.start()
-            self._site, self._address = site, address
+            self.acceptor.listen(*address)
+            self._address = address
 
     async def _set(self, backend: Backend | None, refusal: str | None = None) -> None:
+        if backend:
+            self.proxy.quarantine.judge()
         self.door.set(backend, refusal)
+
+    async def _shut_down(self) -> None:
+        await self.acceptor.stop_listening()
+        self._server.pre_shutdown()
+        await self._server.shutdown(_LAST_ANSWERS_S)
+        await self.proxy.close()
+
+
+def _log_failure(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    _log.debug("A task of the gateway's ended unattended.", exc_info=context.get("exception"))

@@ -1,20 +1,17 @@
 """Slot files kept in memory. Conversations change with each turn, and would wear a disk out."""
 
-import io
-import os
-import shutil
+import mmap
 import sys
 import threading
 from pathlib import Path
-from typing import BinaryIO
-
-from llmhelper.units import MIB
 
 
 class MemoryShelf:
+    """Each lies in an anonymous mapping, which takes no descriptor, and goes back to the system when it is freed."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self._files: dict[str, tuple[BinaryIO, int]] = {}
+        self._files: dict[str, tuple[mmap.mmap, int]] = {}
         self._lock = threading.Lock()
 
     @property
@@ -29,10 +26,9 @@ class MemoryShelf:
         with self._lock, source.open("rb") as original:
             if self.used + (size := source.stat().st_size) > self.limit:
                 return False
-            # Outside the heap, freed memory goes back to the system at once.
-            copy: BinaryIO = open(os.memfd_create("slot"), "r+b") if sys.platform == "linux" else io.BytesIO()  # noqa: PTH123, SIM115
-            shutil.copyfileobj(original, copy, MIB)
-            self._files[key] = copy, size
+            copy = mmap.mmap(-1, size)
+            original.readinto(copy)
+            self._files[key] = _unmapped(copy), size
         return True
 
     def check_out(self, key: str, target: Path) -> bool:
@@ -40,12 +36,31 @@ class MemoryShelf:
             if key not in self._files:
                 return False
             copy, _ = self._files[key]
-            copy.seek(0)
-            with target.open("wb") as file:
-                shutil.copyfileobj(copy, file, MIB)
+            try:
+                target.write_bytes(copy)
+            finally:
+                _unmapped(copy)
+        return True
+
+    def take_from(self, other: "MemoryShelf", key: str) -> bool:
+        """False if the other has no such file, or there is no room."""
+        with self._lock:
+            if (found := other._files.get(key)) is None or self.used + found[1] > self.limit:
+                return False
+            self._files[key] = found
         return True
 
     def discard(self, key: str) -> None:
         with self._lock:
-            if found := self._files.pop(key, None):
-                found[0].close()
+            self._files.pop(key, None)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._files = {}
+
+
+def _unmapped(copy: mmap.mmap) -> mmap.mmap:
+    """On Linux, the cache is counted apart from the supervisor's resident size. A shared mapping keeps its content."""
+    if sys.platform == "linux":
+        copy.madvise(mmap.MADV_DONTNEED)
+    return copy

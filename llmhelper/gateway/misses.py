@@ -1,5 +1,6 @@
 """Why a request missed, by comparing it with the recent one that is most like it."""
 
+import sys
 from collections import deque
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from llmhelper.server.api import ServerApi
 from llmhelper.telemetry.ledger import LEAST_MISS
 from llmhelper.units import MIB
 
-_MOST_PROMPTS, _MOST_CHARACTERS = 48, 4 * MIB
+_MOST_PROMPTS, _MOST_BYTES = 48, 24 * MIB
 
 
 class Misses:
@@ -18,16 +19,18 @@ class Misses:
 
     def __init__(self, api: ServerApi) -> None:
         self._api = api
-        self._recent: deque[tuple[str, Trail, Prompt]] = deque(maxlen=_MOST_PROMPTS)
+        self._recent: deque[tuple[str, Trail, Prompt, int]] = deque(maxlen=_MOST_PROMPTS)
 
-    def remember(self, tenant: str, trail: Trail, prompt: Prompt) -> None:
-        self._recent.append((tenant, trail, replace(prompt, tokens=())))
-        while sum(len(each[2].text) for each in self._recent.copy()) > _MOST_CHARACTERS:
+    def remember(self, tenant: str, trail: Trail, prompt: Prompt, chat_bytes: int) -> None:
+        size = chat_bytes + sys.getsizeof(prompt.text) + len(trail.packed)
+        self._recent.append((tenant, trail, replace(prompt, tokens=()), size))
+        while sum(each[3] for each in self._recent.copy()) > _MOST_BYTES:
             self._recent.popleft()
 
     def nearest(self, tenant: str, trail: Trail) -> tuple[int, Prompt | None]:
         """With the tokens that they share. Of two that share as many, the later."""
-        found = ((each.common(trail), prompt) for who, each, prompt in reversed(self._recent.copy()) if who == tenant)
+        recent = reversed(self._recent.copy())
+        found = ((each.common(trail), prompt) for who, each, prompt, _ in recent if who == tenant)
         return max(found, key=lambda pair: pair[0], default=(0, None))
 
     def reason(self, prompt: Prompt, length: int, nearest: tuple[int, Prompt | None], stored: int, at_hand: int) -> str:

@@ -7,6 +7,7 @@ from llmhelper.cache.checkpoints import CHECKPOINT_LEAD
 from llmhelper.cache.prompts import Prompt
 from llmhelper.cache.served import ServedCache
 from llmhelper.cache.slot import stray_tokens
+from llmhelper.cache.snapshots import NotNowError
 from llmhelper.gateway.catalog import Catalog
 from llmhelper.gateway.costs import LEAST_GAIN, Costs
 from llmhelper.gateway.entries import Entry
@@ -84,17 +85,26 @@ class Moves:
             is_better = reach - at_hand >= _LEAST_RESTORED and self._catalog.seconds_spared(entry, reach - at_hand) > 0
             if not (is_better or job.is_proof):
                 return at_hand, None
-            if self.restore(seat, entry):
-                return reach, entry
+            try:
+                if self.restore(seat, entry):
+                    return reach, entry
+            except NotNowError:
+                return seat.holding.reach(job.trail, self._freely), None
 
     def restore(self, seat: Seat, entry: Entry) -> bool:
-        """False only if the snapshot has proved useless."""
+        """False only if the snapshot has proved useless. Raises NotNowError."""
         is_risky = self._plan.restore_keeps_checkpoints and not self._freely
         if is_risky and seat.has_checkpoints:
             # The last prompt's checkpoints would pass for this one's, and change answers. A stray token drops them.
             self._api.prefill(stray_tokens(), seat.number, reuse=False)
+            seat.holding = Holding(is_exact=False)
+        before = seat.holding
         seat.forget()
-        restored = self._catalog.restore(seat.number, entry)
+        try:
+            restored = self._catalog.restore(seat.number, entry)
+        except NotNowError:
+            seat.holding = before
+            raise
         state = self._api.slots()[seat.number] if is_risky else None
         if state and (state.busy or (state.used and not state.last_used_by_us)):
             self.clear(seat)  # a request that went straight through has been here meanwhile

@@ -46,6 +46,9 @@ class Job:
     displaces: Holding | None = None
     """The conversation in its slot, until that has been saved."""
     is_proof: bool = False
+    json_values: int = 0
+    on_broken_off: Callable[[], None] = lambda: None
+    """Called if the server breaks off while it works for this request."""
 
 
 class Seating:

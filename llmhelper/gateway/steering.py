@@ -1,5 +1,6 @@
 """Get a slot ready for each request, so that the server reads as little of it as it can."""
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,7 +10,6 @@ from llmhelper.cache.prompts import Prompt, opening_length
 from llmhelper.cache.served import ServedCache
 from llmhelper.cache.snapshots import Snapshots
 from llmhelper.digests import digest_of
-from llmhelper.errors import LlmhelperError
 from llmhelper.gateway import places
 from llmhelper.gateway.asking import Ask, pinned, understood
 from llmhelper.gateway.catalog import Catalog
@@ -22,12 +22,15 @@ from llmhelper.gateway.seating import GoneError, Job, Seating
 from llmhelper.gateway.seats import Holding, Seat
 from llmhelper.gateway.tails import Tails
 from llmhelper.gateway.trail import Trail
+from llmhelper.logs import kind_of
 from llmhelper.progress import Progress, silent
-from llmhelper.server.api import RefusedError
+from llmhelper.server.api import BrokenOffError, RefusedError
 from llmhelper.server.usage import Usage
 from llmhelper.telemetry.ledger import Expected, Ledger
 
 _UNAUTHORIZED = 401
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,14 +40,14 @@ class Passage:
     body: bytes
     end: Callable[[bool | None], None] = lambda answered: None
     """Call it once: with True if the server began to answer, False if it refused, and None if that is not known."""
+    is_running: Callable[[], bool] = lambda: False
+    """Whether the log shows that the server has parsed it, and begun to work on it."""
 
 
 class Steering:
-    def __init__(
-        self, cache: ServedCache, snapshots: Snapshots, ledger: Ledger, per_key: bool, note: Callable[[str], None]
-    ) -> None:
+    def __init__(self, cache: ServedCache, snapshots: Snapshots, ledger: Ledger, per_key: bool) -> None:
         """With `per_key`, callers with different keys share only the warm-up files' prefixes."""
-        self._cache, self._api, self._ledger, self._per_key, self._note = cache, cache.api, ledger, per_key, note
+        self._cache, self._api, self._ledger, self._per_key = cache, cache.api, ledger, per_key
         self.costs = Costs(cache)
         self.catalog = Catalog(cache, snapshots, self.costs)
         self.seating = Seating(cache, self.catalog, self.costs)
@@ -57,14 +60,17 @@ class Steering:
         """It blocks until the request may go. Whatever fails, the request goes; unless it raises GoneError."""
         job.tenant = digest_of(key)[:32] if self._per_key else SHARED
         try:
-            if (ask := understood(route, body)) and (passage := self._steer(job, ask, body, key)):
+            if (ask := understood(route, body, job.json_values)) and (passage := self._steer(job, ask, body, key)):
                 return passage
         except GoneError:
             self.seating.release(job)
             raise
         except Exception as error:  # the cache must never cost a client its answer
-            cause = error.message if isinstance(error, LlmhelperError) else type(error).__name__
-            self._note(f"a request goes straight through, as its slot could not be prepared: {cause}")
+            if isinstance(error, BrokenOffError):
+                job.on_broken_off()
+            # A refusal's message may quote the request.
+            _log.info("a request goes straight through, as its slot could not be prepared: %s", kind_of(error))
+            _log.debug("The slot could not be prepared.", exc_info=error)
             for seat in job.seats:
                 seat.forget()
             self.seating.release(job)
@@ -153,7 +159,7 @@ class Steering:
             self.seating.release(self._clear_of_others(job))
         seat, at_hand = self.prepare(job, prompt)
         reason = self._misses.reason(prompt, len(trail), self._misses.nearest(job.tenant, trail), stored, at_hand)
-        self._misses.remember(job.tenant, trail, prompt)
+        self._misses.remember(job.tenant, trail, prompt, ask.size)
         if not ask.can_name_slot:
             self._clear_twins(trail)
         self.moves.finish_preparing(seat, job, tail, hides_rivals=self._per_key)
@@ -178,7 +184,7 @@ class Steering:
 
         def logged(usage: Usage) -> None:
             if job.trail and usage.prompt != len(job.trail):
-                self._note(f"the server counts {usage.prompt} tokens in a request, and llmhelper {len(job.trail)}")
+                _log.info("the server counts %d tokens in a request, and llmhelper %d", usage.prompt, len(job.trail))
             after.prompt_tokens = usage.prompt
             self.moves.note_checkpoint(after, usage.prompt)
 
@@ -193,11 +199,13 @@ class Steering:
 
         expected.waited_s, expected.on_logged = time.monotonic() - job.arrived_at, logged
         self._ledger.expect(seat.number, expected)
-        return Passage(pinned(body, seat.number) if job.ask and job.ask.can_name_slot else body, end)
+        _log.debug("A request goes to slot %d, with %d tokens at hand.", seat.number, expected.at_hand)
+        body = pinned(body, seat.number) if job.ask and job.ask.can_name_slot else body
+        return Passage(body, end, lambda: self._cache.log.running_since(seat.number) >= expected.sent_at)
 
     def _catch_up(self, holding: Holding) -> None:
-        if prompt := self.moves.catch_up(holding):
-            self._misses.remember(holding.tenant, holding.trail, prompt)
+        if (ask := holding.ask) and (prompt := self.moves.catch_up(holding)):
+            self._misses.remember(holding.tenant, holding.trail, prompt, ask.size)
 
     def _forget(self, slot: int) -> None:
         """A request that was not steered has run there."""

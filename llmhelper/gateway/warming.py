@@ -10,6 +10,7 @@ from llmhelper.cache.holdings import SLACK
 from llmhelper.cache.prompts import Prompt
 from llmhelper.cache.proof import check_conversion, proof_request, proof_tokens
 from llmhelper.cache.served import ServedCache
+from llmhelper.cache.snapshots import NotNowError
 from llmhelper.cache.warming import Found, Warmer, Warming
 from llmhelper.gateway.entries import PUBLIC, Entry
 from llmhelper.gateway.places import Place, grid, likely_partings
@@ -62,7 +63,8 @@ class SteeredWarmer:
         with self._job(PUBLIC) as job:
             ends = [each for each in dict.fromkeys(self._pinned) if not each.is_passed_by(self._pinned)]
             for seat, entry in zip(self._seating.seat_wherever_free(job), [*ends, *self._learnt], strict=False):
-                self._moves.restore(seat, entry)
+                with contextlib.suppress(NotNowError):
+                    self._moves.restore(seat, entry)
                 seat.touch()
 
     def learnt(self) -> list[PrefixStatus]:

@@ -9,12 +9,16 @@ from typing import Any
 
 from llmhelper.errors import BadInputError
 from llmhelper.models.quantization import FORMATS
+from llmhelper.shortage import is_shortage
+from llmhelper.units import MIB
 
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 # Arrays of one value a layer are needed; vocabularies only by their length.
 _LONGEST_KEPT_ARRAY = 1024
 _MOST_DIMENSIONS = 4
+# Far beyond any model's. A file that was cut off and filled with zeros would otherwise be read to its end.
+_MOST_ENTRIES, _MOST_STRINGS, _LONGEST_STRING = 1 << 18, 1 << 22, 64 * MIB
 _USUAL_ALIGNMENT = 32
 _FETCH_AGAIN = "Download or copy it again."
 
@@ -51,9 +55,14 @@ class _Cursor:
     def string(self) -> str:
         length = self.scalar("Q")
         self.at += length
-        if self.at > len(self.data):
+        if self.at > len(self.data) or length > _LONGEST_STRING:
             raise struct.error
         return self.data[self.at - length : self.at].decode(errors="replace")
+
+    def name(self) -> str:
+        if not (name := self.string()):
+            raise struct.error
+        return name
 
     def value(self, kind: int) -> Any:
         if kind == _STRING:
@@ -64,6 +73,8 @@ class _Cursor:
 
     def array(self, kind: int, length: int) -> list[Any] | SkippedArray:
         if kind == _STRING:
+            if length > _MOST_STRINGS:
+                raise struct.error
             read_length, data, at = struct.Struct(self.order + "Q").unpack_from, self.data, self.at
             for _ in range(length):
                 at += 8 + read_length(data, at)[0]
@@ -76,7 +87,7 @@ class _Cursor:
 
     def tensor(self) -> tuple[int, str, int, int]:
         """Its offset, name, format and number of values."""
-        name, dimensions = self.string(), self.scalar("I")
+        name, dimensions = self.name(), self.scalar("I")
         if dimensions > _MOST_DIMENSIONS:
             raise struct.error
         values = math.prod(self.scalar("Q") for _ in range(dimensions))
@@ -91,6 +102,8 @@ def read_header(path: Path) -> Header:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return _parse(path, _Cursor(data))
     except OSError as error:
+        if is_shortage(error):
+            raise
         raise BadInputError(f"{path}: cannot read the model: {error.strerror}.", "Check its permissions.") from None
     except (struct.error, KeyError, OverflowError, TypeError):
         raise BadInputError(f"{path} is truncated or damaged.", _FETCH_AGAIN) from None
@@ -107,11 +120,13 @@ def _check_magic(path: Path, start: bytes) -> None:
 
 def _parse(path: Path, cursor: _Cursor) -> Header:
     _version, tensors, pairs = cursor.scalar("I"), cursor.scalar("Q"), cursor.scalar("Q")
-    if max(tensors, pairs) > 1 << 20:
+    if max(tensors, pairs) > _MOST_ENTRIES:
         raise struct.error
-    metadata = {cursor.string(): cursor.value(cursor.scalar("I")) for _ in range(pairs)}
+    metadata = {cursor.name(): cursor.value(cursor.scalar("I")) for _ in range(pairs)}
     entries = sorted(cursor.tensor() for _ in range(tensors))
-    start = cursor.at + -cursor.at % (metadata.get("general.alignment") or _USUAL_ALIGNMENT)
+    if not isinstance(alignment := metadata.get("general.alignment") or _USUAL_ALIGNMENT, int) or alignment < 0:
+        raise struct.error
+    start = cursor.at + -cursor.at % alignment
     ends = [*(offset for offset, *_ in entries[1:]), len(cursor.data) - start]
     # A format that is newer than this table reaches to the next tensor.
     found = [

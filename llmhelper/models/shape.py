@@ -81,12 +81,18 @@ class _Header:
 
     def number(self, key: str, default: int = 0) -> int:
         value = self.get(key)
-        return default if value is None else int(max(value) if isinstance(value, list) else value)
+        return default if value is None else _count(max(value) if isinstance(value, list) else value)
 
     def per_layer(self, key: str) -> list[int]:
         value = self.get(key)
-        listed = [int(each) for each in value] if isinstance(value, list) else [self.number(key)] * self.layers
+        listed = list(map(_count, value)) if isinstance(value, list) else [self.number(key)] * self.layers
         return (listed + [0] * self.layers)[: self.layers]
+
+
+def _count(value: Any) -> int:
+    if (count := int(value)) < 0:
+        raise ValueError(value)
+    return count
 
 
 def shape_of(metadata: dict[str, Any]) -> Shape:

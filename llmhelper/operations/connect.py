@@ -9,7 +9,7 @@ from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.plan.plan import DEFAULT_CONTEXT
 from llmhelper.profile.values import suggestion
 from llmhelper.server.address import checked_url
-from llmhelper.server.environment import KEY_VARIABLE
+from llmhelper.server.keys import KEY_VARIABLE
 from llmhelper.supervisor.client import ManagedServer
 
 

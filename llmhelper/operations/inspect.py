@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmhelper.builds.build import Build
+from llmhelper.builds.configuration import with_implied_arguments
 from llmhelper.builds.obtain import Supplier
 from llmhelper.builds.offer import TESTED_BUILD
 from llmhelper.cache.habits import Habit, habit_named, habit_names
@@ -95,6 +96,7 @@ def inspect(
     supplier = Supplier(home, server_environment(profile), progress)
     build = supplier.at_hand(profile, model.architecture)
     assumed = build or _ASSUMED_BUILD
+    profile = with_implied_arguments(profile, build) if build else profile
     demand = demand_of(profile, assumed, model, read_companions(files_named_by(profile)))
     warnings = list(_quantization_warnings(model))
     plan: Plan | None = None
@@ -199,6 +201,6 @@ def _habits(
 
 
 def _template(profile: Profile, model: Model) -> str | None:
-    if file := value_of(profile.args, "--chat-template-file"):
+    if file := value_of(profile.all_args, "--chat-template-file"):
         return (profile.path.resolve().parent / file).read_text(encoding="utf-8", errors="replace")
-    return value_of(profile.args, "--chat-template") or model.template
+    return value_of(profile.all_args, "--chat-template") or model.template

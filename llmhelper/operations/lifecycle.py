@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from llmhelper.errors import LlmhelperError
 from llmhelper.files import locked
 from llmhelper.home import Home
-from llmhelper.operations.prepare import Inputs, make_launch, prepare, read_inputs, supply
+from llmhelper.operations.prepare import Inputs, make_launch, planning, prepare, read_inputs, supply
 from llmhelper.operations.status import full_status
 from llmhelper.plan.flags import Flag
 from llmhelper.profile.catalog import DEFAULT_PROFILE, find_profile, named_profiles
@@ -18,7 +18,7 @@ from llmhelper.profile.schema import Profile
 from llmhelper.progress import Progress
 from llmhelper.server.address import check_can_listen
 from llmhelper.status import MemoryBudget, Status
-from llmhelper.supervisor.client import ManagedServer
+from llmhelper.supervisor.client import ManagedServer, ended
 from llmhelper.supervisor.launch import Launch, code_fingerprint, packed
 from llmhelper.supervisor.patience import REPLACE_DRAIN_S, STOP_DRAIN_S
 from llmhelper.supervisor.record import Request
@@ -79,7 +79,9 @@ def stop(server: ManagedServer, progress: Progress, drain_s: float = STOP_DRAIN_
             server.stop(progress, drain_s)
         with _exclusive(server, progress):
             server.stop(progress, drain_s)
-    return full_status(server)
+    status = server.status()
+    # The disk may have had no room for the news.
+    return full_status(server, ended(status) if status.state == "failed" else status)
 
 
 def restart(server: ManagedServer, port: int | None, progress: Progress, drain_s: float = REPLACE_DRAIN_S) -> Status:
@@ -174,7 +176,7 @@ def _planned(
     check_can_listen(host, 0 if port_is_ours else port)
     _check_metrics_port(inputs.profile, record.status.metrics_url if record and record.is_live else None)
     supplies = supply(server.home, inputs, progress)
-    with locked(server.home.servers / ".plan.lock", progress):
+    with planning(server.home, progress):
         yield adjusted(make_launch(server, request, prepare(server, supplies, progress), progress))
 
 

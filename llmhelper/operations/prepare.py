@@ -1,33 +1,38 @@
 """Everything that can be checked, fetched and decided before a server is touched."""
 
 import shlex
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 
 from llmhelper.builds.arguments import check_arguments
 from llmhelper.builds.build import Build
+from llmhelper.builds.configuration import with_implied_arguments
 from llmhelper.builds.obtain import Supplier
 from llmhelper.builds.sizing import ask_sizes
 from llmhelper.cache.bodies import Body, load_bodies
 from llmhelper.cache.identity import files_named_by, identify
 from llmhelper.cache.setup import CacheSetup
 from llmhelper.cache.store import WRITES_VARIABLE, SnapshotStore, configured_limit
+from llmhelper.files import locked
 from llmhelper.hardware.device import Device
 from llmhelper.home import Home
+from llmhelper.logs import configured_level
 from llmhelper.models.locate import locate_model, model_if_here
 from llmhelper.models.model import Model, read_companions
 from llmhelper.operations.room import measure_room
 from llmhelper.operations.status import contents_of
 from llmhelper.plan.demand import Demand
 from llmhelper.plan.plan import Plan, demand_of, make_plan
-from llmhelper.profile.arguments import value_of
 from llmhelper.profile.catalog import find_profile
 from llmhelper.profile.loader import load_profile
 from llmhelper.profile.schema import Profile
 from llmhelper.progress import Progress
 from llmhelper.server.address import is_loopback, url_of
-from llmhelper.server.environment import api_key, server_environment
+from llmhelper.server.environment import server_environment
+from llmhelper.server.keys import api_keys
 from llmhelper.status import Status
 from llmhelper.supervisor.client import ManagedServer
 from llmhelper.supervisor.launch import Launch
@@ -45,8 +50,10 @@ class Inputs:
 
     profile: Profile
     bodies: list[Body]
-    api_key: str | None
+    api_key: str | None = field(repr=False)
+    """The one that llmhelper shows the server."""
     digests: dict[str, str]
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,8 @@ class Supplies:
     build: Build
     demand: Demand
     devices: tuple[Device, ...]
+    environment: Mapping[str, str] | None = field(default=None, repr=False)
+    """What the build's own was made from."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,7 @@ class Prepared:
     build: Build
     model: Model
     plan: Plan
+    environment: Mapping[str, str] | None = field(default=None, repr=False)
 
     @property
     def warnings(self) -> list[str]:
@@ -77,7 +87,8 @@ class Prepared:
 def read_inputs(home: Home, request: Request) -> Inputs:
     written = load_profile(find_profile(home, request.profile))
     profile = written.model_copy(update={"host": request.host or written.host, "port": request.port or written.port})
-    return Inputs(profile, warmup_bodies(profile), api_key(profile), contents_of([profile.path, *profile.warmup]))
+    bodies, keys = warmup_bodies(profile), api_keys(profile)
+    return Inputs(profile, bodies, next(iter(keys), None), contents_of([profile.path, *profile.warmup]), keys)
 
 
 def warmup_bodies(profile: Profile) -> list[Body]:
@@ -92,27 +103,36 @@ def warmup_bodies(profile: Profile) -> list[Body]:
     return bodies
 
 
-def supply(home: Home, inputs: Inputs, progress: Progress) -> Supplies:
+def supply(home: Home, inputs: Inputs, progress: Progress, environment: Mapping[str, str] | None = None) -> Supplies:
+    """`environment` is the server's, where it is not to be made from this process's."""
     profile = inputs.profile
-    supplier = Supplier(home, server_environment(profile), progress)
+    environment = environment or server_environment(profile)
+    supplier = Supplier(home, environment, progress)
     # A mistyped path should not cost an install, nor a mistyped flag a download.
     if (model := model_if_here(home, profile)) is None:
         check_arguments(supplier.for_profile(profile, None), profile)
         model = locate_model(home, profile, progress)
     build = supplier.for_profile(profile, model.architecture)
+    profile = with_implied_arguments(profile, build)
     check_arguments(build, profile)
     demand = demand_of(profile, build, model, read_companions(files_named_by(profile)))
-    return Supplies(inputs, build, demand, supplier.machine.devices if build.gpus else ())
+    devices = supplier.machine.devices if build.gpus else ()
+    return Supplies(replace(inputs, profile=profile), build, demand, devices, environment)
 
 
-def prepare(server: ManagedServer, supplies: Supplies, progress: Progress) -> Prepared:
+def planning(home: Home, progress: Progress) -> AbstractContextManager[None]:
+    """The lock under which one server at a time takes its share of the host's memory."""
+    return locked(home.servers / ".plan.lock", progress)
+
+
+def prepare(server: ManagedServer, supplies: Supplies, progress: Progress, has_store: bool | None = None) -> Prepared:
     home, inputs, build, model = server.home, supplies.inputs, supplies.build, supplies.demand.model
     progress("Planning memory")
     room = measure_room(server, build, supplies.devices)
     sizer = partial(ask_sizes, build, model.files, home.memos)
-    exchange, has_store = str(home.exchange(server.name)), configured_limit() > 0
+    exchange, has_store = str(home.exchange(server.name)), configured_limit() > 0 if has_store is None else has_store
     plan = make_plan(inputs.profile, room, build, supplies.demand, exchange, sizer, has_store)
-    return Prepared(inputs, build, model, plan)
+    return Prepared(inputs, build, model, plan, supplies.environment)
 
 
 def make_launch(server: ManagedServer, request: Request, prepared: Prepared, progress: Progress) -> Launch:
@@ -120,7 +140,7 @@ def make_launch(server: ManagedServer, request: Request, prepared: Prepared, pro
     profile = inputs.profile
     store = SnapshotStore(home.snapshots, configured_limit())
     identity = identify(profile, prepared.build, prepared.model, plan, home.memos, progress)
-    url = url_of(profile.host, profile.port, value_of(profile.args, "--api-prefix") or "")
+    url = url_of(profile.host, profile.port, profile.api_prefix)
     status = Status(
         name=server.name,
         state="starting",
@@ -152,7 +172,25 @@ def make_launch(server: ManagedServer, request: Request, prepared: Prepared, pro
         bodies=inputs.bodies,
         environment=_RETURN_FREED_MEMORY | prepared.build.environment,
         api_key=inputs.api_key,
+        api_keys=inputs.api_keys,
+        log_level=configured_level(),
+        replan=partial(_replanned, server, inputs, prepared.environment),
     )
+
+
+def _replanned(
+    server: ManagedServer, inputs: Inputs, environment: Mapping[str, str] | None, old: Launch, progress: Progress
+) -> Launch:
+    """The same profile, planned for the weights, the build and the configuration that are on disk now.
+
+    This runs in the supervisor, whose environment is not that of the command which made the launch.
+    """
+    supplies = supply(server.home, inputs, progress, environment)
+    with planning(server.home, progress):
+        prepared = prepare(server, supplies, progress, has_store=old.cache.store.limit > 0)
+    new = make_launch(server, old.record.request, prepared, progress)
+    cache = replace(new.cache, store=old.cache.store, daily_writes=old.cache.daily_writes)
+    return replace(new, cache=cache, patience=old.patience, log_level=old.log_level).with_keys(old.api_keys)
 
 
 def _try_command(url: str, inputs: Inputs) -> str:

@@ -20,7 +20,7 @@ def measure_room(server: ManagedServer, build: Build, devices: Sequence[Device])
 
 
 def _unmapped(server: ManagedServer) -> int:
-    """On Linux a gateway's cache lies in files in memory, which no process's resident size counts."""
+    """On Linux a gateway's cache lies in shared memory, which no process's resident size counts."""
     gateway = server.status().gateway if sys.platform == "linux" else None
     return gateway.memory_bytes if gateway else 0
 

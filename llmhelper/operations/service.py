@@ -16,10 +16,12 @@ from llmhelper.operations.lifecycle import request_for
 from llmhelper.operations.prepare import read_inputs
 from llmhelper.supervisor.client import ManagedServer
 
+# Set in a launchd agent. launchd starts again whatever exits with a failure, and cannot tell one from another.
+LAUNCHD_VARIABLE = "LLMHELPER_UNDER_LAUNCHD"
 _MARK = "Written by `llmhelper service install`."
 # A service has none of a shell's variables. Secrets are left out: a unit file is no place for them.
 _CARRIED = re.compile(
-    r"LLMHELPER_(?!SUPERVISOR|API_KEY)\w+|PATH|HF_HOME|HF_HUB_CACHE|XDG_(CONFIG|DATA|CACHE|STATE)_HOME"
+    r"LLMHELPER_(?!SUPERVISOR|API_KEY|UNDER_LAUNCHD)\w+|PATH|HF_HOME|HF_HUB_CACHE|XDG_(CONFIG|DATA|CACHE|STATE)_HOME"
 )
 # Time to let requests finish, and to save their slots.
 _STOP_TIMEOUT_S = 180
@@ -27,6 +29,7 @@ _UNIT = """\
 # {mark}
 [Unit]
 Description=llama-server {name}, kept warm by llmhelper
+Wants=network-online.target
 After=network-online.target
 
 [Service]
@@ -77,6 +80,8 @@ def install_service(server: ManagedServer, profile: str | None, port: int | None
         scratch.write_text(text, encoding="utf-8", errors="surrogateescape")
         scratch.chmod(0o644)
     steps = [f"llmhelper stop --name {server.name}"] if server.status().running else []
+    if os.environ.get("LLAMA_API_KEY"):
+        steps.insert(0, "# LLAMA_API_KEY does not reach the service. Give its profile an `api_key_file`.")
     if service.manager == "launchd":
         steps.append(shlex.join(["launchctl", "bootstrap", _domain(system), service.path]))
     else:
@@ -152,7 +157,7 @@ def _agent(
         "Comment": _MARK,
         "Label": service.label,
         "ProgramArguments": command,
-        "EnvironmentVariables": variables,
+        "EnvironmentVariables": variables | {LAUNCHD_VARIABLE: "1"},
         "RunAtLoad": True,
         "KeepAlive": {"SuccessfulExit": False},
         "ThrottleInterval": 30,

@@ -15,7 +15,7 @@ from llmhelper.profile.loader import load_profile
 from llmhelper.progress import Progress
 from llmhelper.server.address import checked_url
 from llmhelper.server.api import RefusedError, ServerApi
-from llmhelper.server.environment import KEY_VARIABLE, api_key, key_from_environment
+from llmhelper.server.keys import KEY_VARIABLE, api_keys, key_from_environment
 from llmhelper.status import PrefixStatus, Status
 from llmhelper.supervisor.client import ManagedServer
 
@@ -58,7 +58,7 @@ def run_warmup(
         for prefix in status.prefixes
         if prefix.files and (not paths or set(map(Path, prefix.files)) & set(paths))
     ]
-    api = ServerApi(status.url or "", api_key(profile) or key_from_environment())
+    api = ServerApi(status.url or "", next(iter(api_keys(profile)), None) or key_from_environment())
     return _report(judged, status.warnings, min_reuse, api, earlier, given or bodies)
 
 

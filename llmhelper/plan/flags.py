@@ -104,7 +104,8 @@ def cache_flags(
         yield Flag((step_flag, str(profile.checkpoint_min_step)), "the profile's `checkpoint_min_step`")
     elif step_flag == STEP_FLAGS[0]:
         yield Flag((step_flag, str(min_step(profile))), "the checkpoint on each cut survives")
-    if layout.checkpoints != DEFAULT_CHECKPOINTS:
+    is_set_elsewhere = has_flag(profile.implied.by_files, "-ctxcp", "--ctx-checkpoints", "--swa-checkpoints")
+    if layout.checkpoints != DEFAULT_CHECKPOINTS or is_set_elsewhere:
         flag = build.spelling("--ctx-checkpoints", "--swa-checkpoints") or "--ctx-checkpoints"
         yield Flag((flag, str(layout.checkpoints)), "as many as fit" if profile.checkpoints is None else _GIVEN)
 

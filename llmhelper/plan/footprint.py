@@ -76,16 +76,16 @@ class Footprint:
 
 
 def batch_of(profile: Profile) -> int:
-    return parse_count(value_of(profile.args, *BATCH_FLAGS) or "") or _DEFAULT_BATCH
+    return parse_count(value_of(profile.all_args, *BATCH_FLAGS) or "") or _DEFAULT_BATCH
 
 
 def footprint_of(profile: Profile, shape: Shape, saves_one_window: bool) -> Footprint:
-    ubatch = parse_count(value_of(profile.args, *UBATCH_FLAGS) or "") or _DEFAULT_UBATCH
+    ubatch = parse_count(value_of(profile.all_args, *UBATCH_FLAGS) or "") or _DEFAULT_UBATCH
     return Footprint(
         shape,
         profile.kv_type,
         ubatch=min(ubatch, batch_of(profile)),
-        swa_full=has_flag(profile.args, "--swa-full") or "LLAMA_ARG_SWA_FULL" in profile.env,
-        flash_attention=value_of(profile.args, "-fa", "--flash-attn") not in ("off", "0", "false", "disabled"),
+        swa_full=has_flag(profile.all_args, "--swa-full") or "LLAMA_ARG_SWA_FULL" in profile.env,
+        flash_attention=value_of(profile.all_args, "-fa", "--flash-attn") not in ("off", "0", "false", "disabled"),
         saves_one_window=saves_one_window,
     )

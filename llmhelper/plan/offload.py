@@ -55,7 +55,7 @@ class Offloader:
         self._profile, self._demand, self._gpus, self._slots = profile, demand, gpus, slots
         self._weights, footprint = demand.model.weights, demand.footprint
         self._kv = [slots * footprint.layer_bytes(layer, demand.context) for layer in footprint.shape.layers]
-        self._kv_stays_home = has_flag(profile.args, "-nkvo", "--no-kv-offload")
+        self._kv_stays_home = has_flag(profile.all_args, "-nkvo", "--no-kv-offload")
 
     def best(self) -> Offload:
         """The first that fits; if none does, the last."""

@@ -75,8 +75,13 @@ class Plan:
         )
 
     def at_private_port(self, port: int) -> "Plan":
-        address = flags.private_address_flag(port)
-        return replace(self, flags=tuple(address if flag.words[0] == "--host" else flag for flag in self.flags))
+        return self._with_flag(flags.private_address_flag(port))
+
+    def with_key_file(self, path: str) -> "Plan":
+        return self._with_flag(Flag(("--api-key-file", path), "a clean copy of the profile's, while the server starts"))
+
+    def _with_flag(self, new: Flag) -> "Plan":
+        return replace(self, flags=tuple(new if flag.words[0] == new.words[0] else flag for flag in self.flags))
 
     @property
     def command(self) -> list[str]:
@@ -105,7 +110,7 @@ def make_plan(
         and split_kv
         and not steered
         and layout.memory.cache_ram_mib > 0
-        and not has_flag(profile.args, "--no-cache-idle-slots")
+        and not has_flag(profile.all_args, "--no-cache-idle-slots")
     )
     return Plan(
         flags=(
@@ -148,7 +153,7 @@ def _context(profile: Profile, model: Model) -> int:
     trained = model.shape.trained_context
     if profile.context is None:
         return padded(min(trained or DEFAULT_CONTEXT, DEFAULT_CONTEXT))
-    if 0 < trained < profile.context and not has_flag(profile.args, *_CONTEXT_EXTENDERS):
+    if 0 < trained < profile.context and not has_flag(profile.all_args, *_CONTEXT_EXTENDERS):
         raise profile.error(
             "context",
             f"the model was trained on {trained:,} tokens, and the server would cut {profile.context:,} down to that.",
@@ -160,9 +165,11 @@ def _context(profile: Profile, model: Model) -> int:
 def _warnings(profile: Profile, build: Build) -> Iterator[str]:
     if profile.checkpoint_min_step and not build.spelling(*flags.STEP_FLAGS):
         yield f"`checkpoint_min_step` has no effect: {build.label} has no such flag."
-    if has_flag(profile.args, "-v", "--verbose", "--log-verbose", "-lv", "--verbosity", "--log-verbosity"):
+    if has_flag(profile.all_args, "-v", "--verbose", "--log-verbose", "-lv", "--verbosity", "--log-verbosity"):
         yield "A higher log level writes prompts to the log; a lower one stops the count of reuse."
     if has_flag(profile.args, "--rpc"):
         yield "With --rpc the plan takes it that all the layers fit on GPUs, and leaves placing them to the server."
+    for file in profile.implied.files:
+        yield f"llama-server takes settings from {file} too. Snapshots follow them."
     if profile.has_unseen_weights:
         yield "The plan does not count weights that the server downloads itself. Name a local file in `args`."

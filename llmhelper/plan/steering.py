@@ -11,7 +11,7 @@ _LATER_FILE_BUILD = 11434
 
 
 def obstacle(profile: Profile, build: Build, demand: Demand, has_store: bool) -> str | None:
-    footprint, companions, arguments = demand.footprint, demand.companions, profile.args
+    footprint, companions, arguments = demand.footprint, demand.companions, profile.all_args
     window = footprint.shape.window
     obstacles = {
         "the snapshot store is turned off": not has_store,
@@ -24,7 +24,7 @@ def obstacle(profile: Profile, build: Build, demand: Demand, has_store: bool) ->
         "this build's files for a sliding window are not known to restore": (
             window and TESTED_BUILD < build.number < _LATER_FILE_BUILD
         ),
-        "with unified KV the server empties slots itself": has_flag(arguments, "-kvu", "--kv-unified"),
+        "with unified KV the server empties slots itself": has_flag(profile.args, "-kvu", "--kv-unified"),
         "--cache-reuse only approximates a prompt's state": value_of(arguments, "--cache-reuse") not in (None, "0"),
         "--no-cache-prompt forbids reuse": has_flag(arguments, "--no-cache-prompt"),
     }

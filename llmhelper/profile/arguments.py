@@ -38,6 +38,10 @@ _REFUSALS = {
     }.items()
     for flag in flags.split()
 }
+# The command line overrides these, or llama-fit-params sees them.
+_HARMLESS_DEFAULTS = {"-m", "--model", "--slot-save-path", "-hft", "--hf-token"} | {
+    flag for key, flags in _FLAGS_OF_KEYS.items() if key not in ("model", "api_key_file") for flag in flags.split()
+}
 
 
 def is_flag(word: str) -> bool:
@@ -47,6 +51,11 @@ def is_flag(word: str) -> bool:
 def refusal(flag: str) -> str | None:
     """What to do instead, if a profile may not pass this flag."""
     return _REFUSALS.get(flag)
+
+
+def is_harmless_default(flag: str) -> bool:
+    """Whether llama.cpp's configuration files may set a flag that a profile's `args` may not."""
+    return flag in _HARMLESS_DEFAULTS
 
 
 def parse_arguments(written: str | Sequence[str]) -> tuple[str, ...]:

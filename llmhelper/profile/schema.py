@@ -1,14 +1,16 @@
 """The keys of a profile."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo
 
+from llmhelper.digests import Stamp
 from llmhelper.errors import BadInputError
 from llmhelper.profile import values
-from llmhelper.profile.arguments import has_flag
+from llmhelper.profile.arguments import has_flag, value_of
 from llmhelper.profile.target import AUTO, Target
 from llmhelper.profile.values import HubModel, MemoryShare, Written
 
@@ -57,21 +59,44 @@ class Settings(BaseModel):
     env: Annotated[dict[str, str], BeforeValidator(values.environment)] = {}
 
 
+@dataclass(frozen=True)
+class ImpliedArguments:
+    """The flags that llama.cpp's configuration files and the profile's `env` stand for. A switch has a value too."""
+
+    by_files: tuple[str, ...] = ()
+    by_variables: tuple[str, ...] = ()
+    files: tuple[Path, ...] = ()
+    """Those that set something."""
+    stamps: dict[Path, Stamp | None] = field(default_factory=dict)
+    """Of every place where such a file may be, from before it was read."""
+
+
 class Profile(Settings):
     """Settings, and where they were written."""
 
     name: str
     path: Path
     lines: dict[str, int]
+    implied: ImpliedArguments = ImpliedArguments()
+    """Known once there is a build."""
+
+    @property
+    def all_args(self) -> tuple[str, ...]:
+        """`args`, after what the server applies before them. To ask what it will do, not for a command line."""
+        return (*self.implied.by_files, *self.implied.by_variables, *self.args)
+
+    @property
+    def api_prefix(self) -> str:
+        return value_of(self.all_args, "--api-prefix") or ""
 
     @property
     def may_sleep(self) -> bool:
-        return "--sleep-idle-seconds" in self.args
+        return "--sleep-idle-seconds" in self.all_args
 
     @property
     def has_unseen_weights(self) -> bool:
         """The server downloads some itself, to a place that llmhelper cannot see."""
-        return has_flag(self.args, "-mmu", "--mmproj-url", "-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf")
+        return has_flag(self.all_args, "-mmu", "--mmproj-url", "-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf")
 
     def place(self, key: str) -> str:
         return f"{self.path}:{self.lines[key]}" if key in self.lines else str(self.path)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ Json = dict[str, Any]
 # dialect passes top_k on, and one beyond any vocabulary does nothing.
 _OWN_TAG = {"top_k": 7_777_777}
 
+_log = logging.getLogger(__name__)
+
 
 class RefusedError(LlmhelperError):
     """The server answered, with an error."""
@@ -26,6 +29,10 @@ class RefusedError(LlmhelperError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class BrokenOffError(LlmhelperError):
+    """The server took the request, and closed the connection before it had answered."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +124,7 @@ class ServerApi:
                     return int(event["id_slot"]), own.usage
                 if on_progress and (progress := event.get("prompt_progress")):
                     on_progress(progress["processed"] / progress["total"])
-        raise LlmhelperError("llama-server broke off its answer.", "See `llmhelper logs`.")
+        raise BrokenOffError("llama-server broke off its answer.", "See `llmhelper logs`.")
 
     def slots(self, timeout_s: float | None = None) -> list[SlotState]:
         return [
@@ -175,11 +182,14 @@ class ServerApi:
             headers["Authorization"] = f"Bearer {key if key.isascii() and key.isprintable() and key.strip() else '-'}"
         try:
             with self._http.stream(method, path, content=content, headers=headers, timeout=timeout) as response:
+                _log.debug("llama-server answers %s %s with %d.", method, path, response.status_code)
                 if response.is_error:
                     raise _refusal(response.status_code, _json_or_nothing(response.read()))
                 yield response
         except httpx.TransportError as error:
-            raise LlmhelperError(f"llama-server stopped answering: {error}", "See `llmhelper logs`.") from None
+            is_closed = not isinstance(error, httpx.ConnectError | httpx.TimeoutException)
+            failure = BrokenOffError if is_closed else LlmhelperError
+            raise failure(f"llama-server stopped answering: {error}", "See `llmhelper logs`.") from None
 
 
 def _usage_in(reply: Json) -> Usage:

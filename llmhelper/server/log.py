@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 from llmhelper.server.usage import Usage
 
-_SLOT = re.compile(r"\bslot +\S+: id +(\d+) \| task (-?\d+) \|")
+_COUNT = "[0-9]{1,18}"
+_SLOT = re.compile(rf"\bslot +\S+: id +({_COUNT}) \| task (-?{_COUNT}) \|")
 _SELECTION = re.compile(r"\| selected slot by (id|LRU|LCP)")
 _LAUNCH = re.compile(r"\| processing task(?:, is_child = (\d))?")
-_TIMING = re.compile(r"(?:^|\|) *(prompt )?eval time = +([\d.]+) ms / +(\d+) tokens")
-_STOP = re.compile(r"\| stop processing: n_tokens = (\d+), truncated = (\d)")
+_TIMING = re.compile(rf"(?:^|\|) *(prompt )?eval time = +({_COUNT}(?:\.{_COUNT})?) ms / +({_COUNT}) tokens")
+_STOP = re.compile(rf"\| stop processing: n_tokens = ({_COUNT}), truncated = (\d)")
 _EVICTION = re.compile("removing oldest entry|exceeds cache size limit")
 _SLEEP = re.compile("server is (entering|exiting) sleeping state")
 

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from llmhelper.shortage import with_descriptors
+
 if TYPE_CHECKING:
     import psutil
 
@@ -28,11 +30,11 @@ class ProcessId:
 
     @classmethod
     def of(cls, pid: int) -> Self:
-        return cls(pid, _birth(pid))
+        return cls(pid, next(iter(_births(pid)), None))
 
     @property
     def alive(self) -> bool:
-        return self.birth is not None and _birth(self.pid) == self.birth
+        return self.birth in _births(self.pid)
 
     def end(self, grace_s: float) -> bool:
         """Ask, then insist. False if the process outlasts even that."""
@@ -45,25 +47,29 @@ class ProcessId:
         return not self.alive
 
 
-def _birth(pid: int) -> str | None:
-    """None for a process that is gone, or dead and not yet collected."""
+def _births(pid: int) -> tuple[str, ...]:
+    """The marks of a process's start, the best first. None for one that is gone, or dead and not yet collected."""
     if sys.platform == "linux":
         # Ticks since boot, unlike psutil's create_time, do not move when the clock is set.
         try:
-            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+            fields = with_descriptors(Path(f"/proc/{pid}/stat").read_bytes).rpartition(b")")[2].split()
+            boot = with_descriptors(Path("/proc/sys/kernel/random/boot_id").read_text).strip()
         except OSError:
-            return None
+            return ()
         state, threads, ticks = fields[0], int(fields[17]), int(fields[19])
         # The main thread shows as a zombie while the others still hold the port and the memory.
-        return None if state in (b"Z", b"X") and threads <= 1 else f"{boot}/{ticks}"
+        return () if state in (b"Z", b"X") and threads <= 1 else (f"{boot}/{ticks}",)
     import psutil
 
     try:
         process = psutil.Process(pid)
-        return None if process.status() == psutil.STATUS_ZOMBIE else str(process.create_time())
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return ()
+        # psutil hashes the kernel's own record of the start, and moves create_time() with the clock.
+        # A state file of llmhelper 0.1.0 may hold the latter.
+        return f"hash/{hash(process)}", str(process.create_time())
     except psutil.Error:
-        return None
+        return ()
 
 
 def _signal(pid: int, force: bool) -> None:
@@ -128,7 +134,7 @@ def family_of(process: ProcessId | None) -> "list[psutil.Process]":
     try:
         leader = psutil.Process(process.pid) if process and process.alive else None
         return [leader, *leader.children(recursive=True)] if leader else []
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return []
 
 
@@ -138,7 +144,7 @@ def resident_memory(process: ProcessId | None) -> int:
 
     total = 0
     for each in family_of(process):
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             total += each.memory_full_info().pss if sys.platform == "linux" else each.memory_info().rss
     return total
 
@@ -154,9 +160,14 @@ def marked_by(supervisor: ProcessId | None) -> list[ProcessId]:
     if supervisor is None:
         return []
     mark = mark_of(supervisor).items()
-    found = (
-        ProcessId.of(each.pid)
-        for each in psutil.process_iter(["environ"])
-        if mark <= (each.info["environ"] or {}).items()
-    )
+    found = (ProcessId.of(pid) for pid in with_descriptors(psutil.pids) if mark <= _environment_of(pid).items())
     return [each for each in found if each.alive]
+
+
+def _environment_of(pid: int) -> dict[str, str]:
+    import psutil
+
+    try:
+        return with_descriptors(lambda: psutil.Process(pid).environ())
+    except (psutil.Error, OSError, SystemError):  # on macOS, psutil raises the last for some that it may not read
+        return {}

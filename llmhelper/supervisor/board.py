@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from llmhelper.shortage import warning_only
 from llmhelper.status import Status
 from llmhelper.supervisor.record import Record
 
@@ -16,14 +17,21 @@ class Board:
     def __init__(self, record: Record, folder: Path) -> None:
         self.record, self._folder = record, folder
         self.lock = threading.RLock()
-        self._told = ""
+        self._told, self._is_saved = "", True
 
     def post(self, **changes: Any) -> None:
         with self.lock:
             self.record = replace(self.record, **changes)
-            with contextlib.suppress(OSError):  # a full disk is no reason to stop serving
-                self.record.save(self._folder)
+            self._is_saved = False
+            self.save()
             self._tell_systemd(self.record.status)
+
+    def save(self) -> None:
+        """Write the record, unless the disk has it already."""
+        with self.lock, warning_only("The server's state was not saved"):
+            if not self._is_saved:
+                self.record.save(self._folder)
+                self._is_saved = True
 
     def update(self, **changes: Any) -> None:
         with self.lock:

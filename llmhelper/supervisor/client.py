@@ -8,6 +8,7 @@ from llmhelper.errors import LlmhelperError
 from llmhelper.home import Home
 from llmhelper.progress import Progress, silent
 from llmhelper.server.process import ProcessId, marked_by
+from llmhelper.shortage import warning_only
 from llmhelper.status import Status
 from llmhelper.supervisor import control
 from llmhelper.supervisor.patience import SERVER_GRACE_S, STOP_DRAIN_S
@@ -116,7 +117,8 @@ class ManagedServer:
                 f"llama-server (pid {survivors[0]}) has survived SIGKILL.", "It may be stuck in a driver or a disk."
             )
         if latest.status.state != "stopped":
-            replace(latest, status=ended(latest.status), control=None).save(self.folder)
+            with warning_only("The server's state was not saved"):
+                replace(latest, status=ended(latest.status), control=None).save(self.folder)
 
     def _wait_for_end(self, record: Record, drain_s: float, progress: Progress) -> None:
         deadline, shown = time.monotonic() + drain_s + _STOP_PATIENCE_S, None

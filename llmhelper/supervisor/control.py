@@ -6,9 +6,9 @@ or an `error`.
 
 import contextlib
 import json
+import logging
 import secrets
 import socket
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -20,25 +20,27 @@ from llmhelper.supervisor.record import Control
 Json = dict[str, Any]
 Handler = Callable[[Json, Progress], Json]
 
-_HANDSHAKE_S = 5
+_log = logging.getLogger(__name__)
 
 
 def serve(handler: Handler) -> Control:
     """Answer requests on background threads for the rest of this process's life."""
-    listener = socket.create_server((LOOPBACK, 0))
-    control = Control(listener.getsockname()[1], secrets.token_hex(32))
+    from llmhelper.server.bounded import BoundedServer
 
-    def accept_forever() -> None:
-        while True:
-            with contextlib.suppress(ConnectionError):
-                connection, _ = listener.accept()
-                threading.Thread(target=_answer, args=(connection, control.token, handler), daemon=True).start()
+    token = secrets.token_hex(32)
 
-    threading.Thread(target=accept_forever, daemon=True).start()
-    return control
+    def answer(connection: socket.socket, address: object, server: BoundedServer) -> None:
+        with connection.makefile("rb") as lines:
+            if secrets.compare_digest(lines.readline(len(token) + 1).strip(), token.encode()):
+                server.trust(connection)
+                _answer(connection, json.loads(lines.readline()), handler)
+
+    server = BoundedServer((LOOPBACK, 0), answer)
+    server.serve_in_background()
+    return Control(server.server_address[1], token)
 
 
-def _answer(connection: socket.socket, token: str, handler: Handler) -> None:
+def _answer(connection: socket.socket, request: Json, handler: Handler) -> None:
     def send(message: Json) -> None:
         with contextlib.suppress(OSError):  # the work goes on if the command has gone
             connection.sendall(json.dumps(message).encode() + b"\n")
@@ -46,20 +48,16 @@ def _answer(connection: socket.socket, token: str, handler: Handler) -> None:
     def progress(activity: str, fraction: float | None = None) -> None:
         send({"progress": [activity, fraction]})
 
-    with connection, connection.makefile("rb") as lines:
-        connection.settimeout(_HANDSHAKE_S)
-        try:
-            if not secrets.compare_digest(lines.readline(len(token) + 1).strip(), token.encode()):
-                return
-            request = json.loads(lines.readline())
-        except (OSError, ValueError):
-            return
-        try:
-            send({"result": handler(request, progress)})
-        except LlmhelperError as error:
-            send({"error": [error.message, error.remedy]})
-        except OSError as error:
-            send({"error": [f"{error.filename or 'The supervisor'}: {error.strerror}.", "Check the free disk space."]})
+    try:
+        send({"result": handler(request, progress)})
+    except LlmhelperError as error:
+        _log.debug("The command %r failed.", request["do"], exc_info=error)
+        send({"error": [error.message, error.remedy]})
+    except OSError as error:
+        _log.debug("The command %r failed.", request["do"], exc_info=error)
+        send({"error": [f"{error.filename or 'The supervisor'}: {error.strerror}.", "Check the free disk space."]})
+    except Exception:
+        _log.exception("The command %r failed.", request["do"])
 
 
 def call(control: Control, request: Json, progress: Progress = silent, timeout_s: float | None = None) -> Json:

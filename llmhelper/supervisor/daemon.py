@@ -1,5 +1,6 @@
 """The supervisor: keeps one llama-server up and warm, replaces it on request, and answers commands."""
 
+import logging
 import os
 import queue
 import signal
@@ -8,10 +9,12 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from llmhelper import logs
 from llmhelper.cache.bodies import Body
 from llmhelper.errors import LlmhelperError
 from llmhelper.progress import Progress, silent
 from llmhelper.server.death import Death
+from llmhelper.shortage import raise_descriptor_limit, with_descriptors
 from llmhelper.status import Status
 from llmhelper.supervisor import control
 from llmhelper.supervisor.board import Board
@@ -19,8 +22,9 @@ from llmhelper.supervisor.client import ended
 from llmhelper.supervisor.front import Front
 from llmhelper.supervisor.journal import Journal
 from llmhelper.supervisor.launch import Launch, code_fingerprint, unpacked
+from llmhelper.supervisor.log_handler import JournalHandler
 from llmhelper.supervisor.monitor import Monitor
-from llmhelper.supervisor.patience import STOP_DRAIN_S
+from llmhelper.supervisor.patience import REPLACE_DRAIN_S, STOP_DRAIN_S
 from llmhelper.supervisor.run import Run
 from llmhelper.telemetry.overview import overview_of
 from llmhelper.text import headline_of
@@ -28,7 +32,11 @@ from llmhelper.text import headline_of
 # This many deaths within this time are a crash loop.
 _MOST_DEATHS, _LOOP_WINDOW_S = 5, 600
 _FIRST_PAUSE_S = 0.5
+# After a death that is not the server's fault. A launch that has never been ready gets only a few more tries.
+_PASSING_PAUSE_S, _MOST_UNPROVEN_TRIES = 1, 3
 _RECENT_IN_STATUS = 20
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,24 +60,27 @@ class Supervisor:
     def __init__(self, launch: Launch, progress: Progress = silent) -> None:
         self._watcher = progress
         self._board, self._journal = Board(launch.record, launch.folder), Journal(launch.folder)
-        self._monitor, self._front = Monitor(launch.folder, self._journal), Front()
+        self._log_handler = JournalHandler(self._journal)
+        self._monitor, self._front = Monitor(launch.folder), Front(raise_descriptor_limit())
         # A SimpleQueue is safe to use in a signal handler.
         self._events: queue.SimpleQueue[_Stop | _Replace | _Report] = queue.SimpleQueue()
         self._launch, self._run = launch, self._new_run(launch)
         self._last_good: Launch | None = None
         self._deaths: list[float] = []
         self._retry_at: float | None = None
-        self._stops = self._replacements = 0
+        self._stops = self._replacements = self._unready_tries = 0
         self._refusal: LlmhelperError | None = None
+        """Why a switch failed, until the profile before it is back."""
 
     def run(self, on_ready: Callable[[Status], None] = lambda status: None) -> Status:
         """Returns once it has been stopped, or has given up. Call it from the main thread."""
         os.umask(0o077)
+        logs.log_to(self._log_handler)
         for name in ("SIGTERM", "SIGINT", "SIGHUP"):
             if hasattr(signal, name) and (name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN):
                 signal.signal(getattr(signal, name), lambda *_: self._ask_to_stop(STOP_DRAIN_S))
         self._board.post(control=control.serve(self._handle), code=code_fingerprint())
-        self._monitor.watch(lambda: self._run.load())
+        self._monitor.watch(lambda: self._run.load(), self._board.save)
         failure = None
         try:
             self._begin(self._launch)
@@ -90,7 +101,7 @@ class Supervisor:
             self._run.end()
             self._front.close()
             self._monitor.history.save()
-        self._journal.note(headline_of(failure.message) if failure else "stopped")
+        _log.info("%s", headline_of(failure.message) if failure else "stopped")
         self._board.post(status=ended(self._status(), failure), control=None)
         return self._board.record.status
 
@@ -101,8 +112,12 @@ class Supervisor:
                 return self._events.get(timeout=max(0, self._retry_at - time.monotonic()) if self._retry_at else 5)
             except queue.Empty:
                 if self._retry_at:
-                    status = self._board.record.status
-                    self._begin(self._launch, restarts=status.restarts, last_failure=status.last_failure)
+                    self._begin(self._launch, **self._facts())
+
+    def _facts(self) -> dict[str, Any]:
+        """What the status says of earlier servers, and the next one's should too."""
+        status = self._board.record.status
+        return {name: getattr(status, name) for name in ("restarts", "last_failure", "rolled_back_from")}
 
     def _new_run(self, launch: Launch) -> Run:
         return Run(
@@ -124,23 +139,48 @@ class Supervisor:
             )
 
     def _begin(self, launch: Launch, **facts: Any) -> None:
+        logs.set_level(launch.log_level)
+        launch, obstacle = self._as_on_disk(launch)
         warning = self._monitor.export(launch.profile, self._status)
-        this_time = (launch.warned(warning) if warning else launch).with_own_port()
+        this_time = with_descriptors((launch.warned(warning) if warning else launch).with_own_port).with_key_copy()
         with self._board.lock:
-            if self._replacements:  # a newer request is in the queue
+            if self._replacements or self._stops:  # a newer request is in the queue
                 self._retry_at = None
                 return
             self._announce(this_time, **facts)
+            earlier = self._run
             self._launch, self._run, self._retry_at = launch, self._new_run(this_time), None
+        self._run.tending.inherit(earlier.tending)
         launch.adopt_time_zone()
-        self._run.start(self._watcher)
+        if obstacle:
+            self._events.put(_Report(self._run, obstacle))
+        else:
+            self._run.start(self._watcher)
+
+    def _as_on_disk(self, launch: Launch) -> tuple[Launch, Death | None]:
+        """The launch for the files as they are now; or else the same one, and why it cannot start."""
+
+        def progress(activity: str, fraction: float | None = None) -> None:
+            if self._stops or self._replacements:
+                raise LlmhelperError("Interrupted.")
+            self._board.progress(activity, fraction)
+
+        try:
+            current = launch.as_on_disk(progress)
+        except (LlmhelperError, OSError) as error:
+            _log.debug("The files on disk are not fit to start from.", exc_info=error)
+            return launch, Death(f"Could not start llama-server: {error}", is_passing=True)
+        if launch is self._last_good:
+            self._last_good = current
+        return current, None
 
     def _replace(self, event: _Replace) -> None:
         self._front.hold()
         self._run.retire(event.drain_s, lambda: self._stops > 0)
         with self._board.lock:
             self._replacements -= 1
-        self._deaths, self._refusal = [], None
+        self._deaths, self._refusal, self._unready_tries = [], None, 0
+        self._front.pardon_requests()
         self._begin(event.launch)
 
     def _on_ready(self, on_ready: Callable[[Status], None]) -> None:
@@ -148,7 +188,8 @@ class Supervisor:
             if not self._run.owns_board:
                 return
             self._run.is_ready, is_first, self._last_good = True, self._last_good is None, self._launch
-            self._front.open(self._run.launch, self._run.tending.steering)
+            self._unready_tries, self._refusal = 0, None
+            self._front.open(self._run.launch, self._run.tending.steering, self._run.weights)
             self._board.update(state="ready", activity=None, activity_fraction=None)
         if is_first:
             self._watcher = silent
@@ -156,36 +197,52 @@ class Supervisor:
 
     def _on_death(self, death: Death) -> None:
         self._front.hold()
-        self._journal.note(death.cause)
+        is_a_requests_doing = self._run.is_ready and self._front.suspects_a_request(death)
         status = self._board.record.status
+        if not death.is_passing or death.cause != status.last_failure:
+            _log.info("%s", death.cause)
         with self._board.lock:
             if not self._replacements:
-                self._announce(self._launch, restarts=status.restarts, last_failure=death.cause)
-        self._run.end()
-        if self._refusal and not self._run.is_ready and not self._deaths:
-            raise death.as_error(f"{self._refusal.message}\nThe profile before it failed too: ")
-        if self._last_good is None:
-            raise death.as_error()
-        if self._launch is not self._last_good:
-            self._refusal = error = death.as_error(f"{status.profile!r} failed: ")
-            self._journal.note(f"going back to {self._last_good.record.status.profile!r}")
-            self._begin(self._last_good, rolled_back_from=status.profile, last_failure=error.message)
+                self._announce(self._launch, **self._facts() | {"last_failure": death.cause})
+            self._run.owns_board = False
+        if death.may_finish:
+            self._run.retire(REPLACE_DRAIN_S, lambda: self._stops > 0)
         else:
-            self._back_off(death, status)
+            self._run.end()
+        self._unready_tries += not self._run.is_ready
+        is_proven = self._launch is self._last_good and not self._refusal
+        if death.is_passing and (is_proven or self._unready_tries <= _MOST_UNPROVEN_TRIES):
+            pause = 0.01 if self._run.is_ready else _PASSING_PAUSE_S
+            self._retry_after(pause, activity=f"Waiting to start again. {headline_of(death.cause)}")
+        elif is_proven:
+            self._back_off(death, status, counts=not is_a_requests_doing or death.out_of_memory)
+        elif self._refusal:
+            raise death.as_error(f"{self._refusal.message}\nThe profile before it failed too: ")
+        elif self._last_good is None:
+            raise death.as_error()
+        else:
+            self._refusal = error = death.as_error(f"{status.profile!r} failed: ")
+            self._unready_tries = 0
+            _log.info("going back to %r", self._last_good.record.status.profile)
+            self._begin(self._last_good, rolled_back_from=status.profile, last_failure=error.message)
 
-    def _back_off(self, death: Death, status: Status) -> None:
+    def _back_off(self, death: Death, status: Status, counts: bool) -> None:
+        """A request's crash does not count towards giving up, or five requests could end the service."""
         now = time.monotonic()
-        self._deaths = [*(moment for moment in self._deaths if now - moment < _LOOP_WINDOW_S), now]
+        self._deaths = [moment for moment in self._deaths if now - moment < _LOOP_WINDOW_S] + [now] * counts
         if len(self._deaths) >= _MOST_DEATHS:
             raise death.as_error(f"Gave up after {_MOST_DEATHS} failures in {_LOOP_WINDOW_S // 60} minutes. The last: ")
         if death.out_of_memory:
             self._launch = self._last_good = self._launch.with_less_cache()
-        pause = _FIRST_PAUSE_S * 2 ** (len(self._deaths) - 1)
+        pause = _FIRST_PAUSE_S * 2 ** max(0, len(self._deaths) - 1)
+        self._monitor.events["restart"] += 1
+        self._retry_after(pause, restarts=status.restarts + 1, activity=f"Restarting after {pause:g} s")
+
+    def _retry_after(self, pause_s: float, **changes: Any) -> None:
         with self._board.lock:
             if not self._replacements:
-                self._retry_at = now + pause
-                self._monitor.events["restart"] += 1
-                self._board.update(restarts=status.restarts + 1, activity=f"Restarting after {pause:g} s")
+                self._retry_at = time.monotonic() + pause_s
+                self._board.update(**changes)
 
     def _ask_to_stop(self, drain_s: float) -> None:
         """A second request ends the wait for running ones."""
@@ -242,7 +299,8 @@ class Supervisor:
         with self._board.lock:
             status, run = self._board.record.status, self._run
         recent, gateway = self._monitor.history.latest(_RECENT_IN_STATUS), self._front.status(run.tending.steering)
-        status = replace(status, recent_requests=recent, gateway=gateway)
+        warnings = [*status.warnings, *(run.warnings if status.pid else []), *self._log_handler.recent_warnings]
+        status = replace(status, recent_requests=recent, gateway=gateway, warnings=list(dict.fromkeys(warnings)))
         if not status.pid:
             return status
         return replace(

@@ -2,7 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
+from llmhelper.cache.loaded import LoadedWeights
 from llmhelper.errors import LlmhelperError
+from llmhelper.server.death import Death
 from llmhelper.status import GatewayStatus
 from llmhelper.supervisor.launch import Launch
 
@@ -12,7 +14,9 @@ if TYPE_CHECKING:
 
 
 class Front:
-    def __init__(self) -> None:
+    def __init__(self, descriptors: int) -> None:
+        """`descriptors` is the most files that this process may have open."""
+        self._descriptors = descriptors
         self._listener: Listener | None = None
         self._is_wanted = False
 
@@ -33,20 +37,38 @@ class Front:
 
             self._listener = Listener()
         if self._listener:
+            from llmhelper.gateway.admission import Keys
+            from llmhelper.gateway.connections import connection_cap
+            from llmhelper.gateway.proxy import Rules
+
             door, patience = self._listener.door, launch.patience
             door.most_held, door.hold_s = patience.most_held, patience.hold_s
+            self._listener.acceptor.cap = connection_cap(self._descriptors, patience.most_held)
+            self._listener.proxy.rules = Rules(Keys(launch.api_keys), launch.cache.plan.context)
             self._listener.listen((launch.record.host, launch.record.port) if self._is_wanted else None)
 
     def hold(self) -> None:
         if self._listener:
             self._listener.hold()
 
-    def open(self, launch: Launch, steering: "Steering | None") -> None:
+    def suspects_a_request(self, death: Death) -> bool:
+        """Tell the gateway of a death. Whether a request may have caused it, and so will not be sent again."""
+        if not (self._listener and death.is_crash):
+            return False
+        was_busy = self.requests_inside > 0
+        return self._listener.proxy.quarantine.note_crash(out_of_memory=death.out_of_memory) or was_busy
+
+    def pardon_requests(self) -> None:
+        if self._listener:
+            self._listener.proxy.quarantine.pardon()
+
+    def open(self, launch: Launch, steering: "Steering | None", weights: LoadedWeights) -> None:
         """After a switch to a profile with no gateway, this still serves those who were held or are connected."""
         if self._listener:
             from llmhelper.gateway.door import Backend
 
-            self._listener.open(Backend(launch.url.removesuffix(launch.api_prefix), launch.api_prefix, steering))
+            origin = launch.url.removesuffix(launch.api_prefix)
+            self._listener.open(Backend(origin, launch.api_prefix, steering, weights if self._is_wanted else None))
 
     def refuse(self, why: str) -> None:
         if self._listener:

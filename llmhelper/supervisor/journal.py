@@ -5,7 +5,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from datetime import datetime
 from pathlib import Path
 
 from llmhelper.units import MIB
@@ -18,9 +17,6 @@ _LONG_LINE = 200
 class Journal:
     def __init__(self, folder: Path) -> None:
         self._folder, self._lock = folder, threading.Lock()
-
-    def note(self, text: str) -> None:
-        self.write(f"{datetime.now().astimezone().isoformat(timespec='seconds')} llmhelper: {text}\n")
 
     def write(self, line: str) -> None:
         path = self._folder / _FILE

@@ -1,11 +1,12 @@
 """All that a supervisor needs, checked and settled by the command that starts it."""
 
 import base64
-import contextlib
+import logging
 import os
 import pickle
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,12 +16,14 @@ from llmhelper.digests import digest_of, stamp
 from llmhelper.errors import LlmhelperError
 from llmhelper.plan.flags import PRIVATE_HOST
 from llmhelper.plan.plan import Plan
-from llmhelper.profile.arguments import value_of
 from llmhelper.profile.schema import Profile
+from llmhelper.progress import Progress
 from llmhelper.server.address import free_port, url_of
-from llmhelper.server.environment import api_key
+from llmhelper.server.keys import api_keys
 from llmhelper.supervisor.patience import Patience
 from llmhelper.supervisor.record import Record
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,10 @@ class Launch:
     bodies: list[Body] = field(repr=False)
     environment: dict[str, str] = field(repr=False)
     api_key: str | None = field(repr=False)
+    """The one that llmhelper shows the server."""
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    log_level: int = logging.INFO
+    replan: Callable[["Launch", Progress], "Launch"] | None = field(default=None, repr=False)
 
     @property
     def working_folder(self) -> Path:
@@ -44,7 +51,11 @@ class Launch:
 
     @property
     def api_prefix(self) -> str:
-        return value_of(self.profile.args, "--api-prefix") or ""
+        return self.profile.api_prefix
+
+    @property
+    def key_copy(self) -> Path:
+        return self.folder / "api-keys"
 
     @property
     def speed_key(self) -> str:
@@ -53,12 +64,32 @@ class Launch:
         layers = [gpu.layers for gpu in self.cache.plan.memory.gpus]
         return digest_of([status.model, status.command[0], layers, profile.kv_type, profile.threads, profile.args])[:16]
 
+    def as_on_disk(self, progress: Progress) -> "Launch":
+        """This launch for the files as they are now. Raises LlmhelperError if no server could start from them."""
+        launch, identity = self._with_current_keys(), self.cache.identity
+        if identity is None or self.replan is None or not identity.touched_files():
+            return launch
+        if same := identity.restamped(progress):
+            return replace(launch, cache=replace(self.cache, identity=same))
+        _log.debug("Files have changed on disk, so the server is planned again.")
+        return self.replan(launch, progress)
+
     def current_key(self) -> str | None:
-        """A server that is restarted reads its key file again."""
-        with contextlib.suppress(LlmhelperError):
-            if self.profile.api_key_file:
-                return api_key(self.profile)
-        return self.api_key
+        return self._with_current_keys().api_key
+
+    def _with_current_keys(self) -> "Launch":
+        """A server that is restarted gets the key file as it is then."""
+        try:
+            return self.with_keys(api_keys(self.profile, self.environment))
+        except LlmhelperError as error:
+            _log.warning("The earlier keys stay in force. %s", error.message)
+            return self
+
+    def with_keys(self, keys: tuple[str, ...]) -> "Launch":
+        return replace(self, api_key=next(iter(keys), None), api_keys=keys)
+
+    def with_key_copy(self) -> "Launch":
+        return self.with_plan(self.cache.plan.with_key_file(str(self.key_copy)))
 
     def adopt_time_zone(self) -> None:
         """A template's date is the server's, so this process must see midnight when the server does."""

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llmhelper.files import read_state, write_json
+from llmhelper.files import read_state, write_state
 from llmhelper.server.process import ProcessId
 from llmhelper.status import Status
 
@@ -48,7 +48,7 @@ class Record:
         return any(process and process.alive for process in (self.server, self.supervisor))
 
     def save(self, folder: Path) -> None:
-        write_json(folder / _FILE, {"version": _VERSION} | asdict(self))
+        write_state(folder / _FILE, {"version": _VERSION} | asdict(self))
 
 
 def load_record(folder: Path) -> Record | None:

@@ -1,23 +1,29 @@
 """One llama-server process, from its start to its end."""
 
 import contextlib
+import logging
 import subprocess
 import threading
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from llmhelper.cache.loaded import LoadedWeights
 from llmhelper.cache.served import ServedCache
 from llmhelper.errors import LlmhelperError
 from llmhelper.files import private_folder
+from llmhelper.logs import kind_of
 from llmhelper.progress import Progress
 from llmhelper.server.address import check_can_listen
 from llmhelper.server.api import ServerApi
 from llmhelper.server.death import Death, death_of, oom_kills
+from llmhelper.server.keys import blank_key_copy, write_key_copy
 from llmhelper.server.process import ProcessId, family_of, mark_of, marked_by, spawn_server
+from llmhelper.server.redaction import Redactor
+from llmhelper.shortage import is_shortage, warn_of, warning_only
 from llmhelper.supervisor.board import Board
 from llmhelper.supervisor.front import Front
 from llmhelper.supervisor.journal import Journal
@@ -31,8 +37,11 @@ from llmhelper.telemetry.ledger import Ledger
 from llmhelper.traffic import Load
 
 _LAST_WORDS = 8
+_WEIGHTS_EVERY_S = 0.5
 # Under steady traffic the server is never idle. Once the requests that were running have ended, it gets this long.
 _LULL_WAIT_S = 15
+
+_log = logging.getLogger(__name__)
 
 
 class Run:
@@ -50,44 +59,57 @@ class Run:
         self.launch, self._board, self._journal, self._report = launch, board, journal, report
         self.ledger = Ledger(monitor.history, launch.speed_key)
         self._log = self.ledger.log
-        self._api = ServerApi(launch.url, launch.current_key(), self.ledger)
+        self._api = ServerApi(launch.url, launch.api_key, self.ledger)
         self._gauge = Gauge(self._api, self._log, launch.cache.plan, monitor.meters)
-        cache = ServedCache(self._api, launch.cache, self._log, self.ledger.client_requests, self.ledger.read_speed)
-        self.tending = _tending_for(launch)(launch, cache, self.ledger, journal, self._update, monitor.events)
+        self.weights = LoadedWeights(launch.cache.identity, launch.profile.may_sleep)
+        cache = ServedCache(
+            self._api, launch.cache, self._log, self.weights, self.ledger.client_requests, self.ledger.read_speed
+        )
+        self.tending = _tending_for(launch)(launch, cache, self.ledger, self._update, monitor.events)
         self._front = front
         self._last_words: deque[str] = deque(maxlen=_LAST_WORDS)
         self._process: ProcessId | None = None
         self._watchdog: Watchdog | None = None
         self._over = threading.Event()
-        self._is_loading, self._cause = True, ""
+        self._is_loading, self._cause, self._was_stopped = True, "", False
         self.is_ready, self.owns_board = False, True
 
     def start(self, watcher: Progress) -> None:
         launch, record = self.launch, self._board.record
         assert record.supervisor is not None
-        self._journal.note(f"starting profile {record.status.profile!r} at {launch.url}")
+        _log.info("starting profile %r at %s", record.status.profile, launch.url)
         watcher("Loading the model")
         try:
             self._front.adopt(launch)
             if not launch.profile.gateway:
                 check_can_listen(record.host, record.port)
             for leftover in private_folder(launch.cache.exchange).glob("*.transit"):
-                leftover.unlink()
+                leftover.unlink(missing_ok=True)
+            if launch.profile.api_key_file:
+                write_key_copy(launch.key_copy, launch.api_keys)
             kills_before, environment = oom_kills(), launch.environment | mark_of(record.supervisor)
             server = spawn_server(launch.cache.plan.command, environment, launch.working_folder)
         except (OSError, LlmhelperError) as error:
-            self._report(self, Death(f"Could not start llama-server: {error}"))
+            _log.debug("llama-server did not start.", exc_info=error)
+            self._report(self, Death(f"Could not start llama-server: {error}", is_passing=is_shortage(error)))
             return
         self._process = ProcessId.of(server.pid)
-        may_sleep = launch.profile.may_sleep
-        self._watchdog = Watchdog(self._process, self._api, self._log, launch.patience.hang_s, may_sleep)
+        may_sleep, uses_gpu = launch.profile.may_sleep, any(gpu.layers for gpu in launch.cache.plan.memory.gpus)
+        self._watchdog = Watchdog(self._process, self._api, self._log, launch.patience.hang_s, may_sleep, uses_gpu)
         self._board.post(server=self._process)
         self._update(pid=server.pid, activity="Loading the model")
         reader = self._in_background(lambda: self._read_log(server))
         self._in_background(lambda: self._await_exit(server, reader, kills_before))
         self._in_background(lambda: self._bring_up(watcher))
-        self._in_background(self._watch)
-        self._in_background(self._poll)
+        self._in_background(lambda: self._repeat(self._end_if_hung, min(1, launch.patience.hang_s / 4)))
+        self._in_background(lambda: self._repeat(self._gauge.poll, 1))
+
+    @property
+    def warnings(self) -> list[str]:
+        """Of the files that the server has loaded."""
+        if self.weights.changed:
+            return [f"{self.weights.changed} has changed on disk: snapshots are off until a restart."]
+        return [f"{path} has changed on disk. A restart loads it." for path in self.weights.replaced[:1]]
 
     def load(self) -> Load | None:
         if self._is_loading or self._over.is_set() or not self._watchdog:
@@ -127,7 +149,12 @@ class Run:
             self._process.end(grace_s)
         for stray in marked_by(self._board.record.supervisor):
             stray.end(grace_s)
+        self._blank_keys()
         self.tending.after_server(self._board.progress)
+
+    def _blank_keys(self) -> None:
+        with warning_only("The copy of the keys was not erased"):
+            blank_key_copy(self.launch.key_copy)
 
     def _is_stopped(self) -> bool:
         return self._watchdog is not None and self._watchdog.is_stopped
@@ -152,7 +179,7 @@ class Run:
                     deadline = min(deadline, time.monotonic() + _LULL_WAIT_S)
                 self._board.progress(f"Waiting for {len(running)} running request(s)")
             if time.monotonic() >= deadline or is_hurried():
-                self._journal.note("not waiting any longer for the running requests")
+                _log.info("not waiting any longer for the running requests")
                 break
             time.sleep(0.1)
         return answers
@@ -167,8 +194,11 @@ class Run:
             try:
                 work()
             except Exception as error:  # otherwise a command would wait for this thread for ever
-                self._journal.note("".join(traceback.format_tb(error.__traceback__)))
-                self._report(self, Death(f"The supervisor failed: {error!r:.300}"))
+                if is_shortage(error) and isinstance(error, OSError):
+                    warn_of(error, "The server must be started again")
+                else:
+                    _log.exception("The supervisor failed.")
+                self._report(self, Death(f"The supervisor failed: {kind_of(error)}.", is_passing=is_shortage(error)))
 
         thread = threading.Thread(target=guarded, daemon=True)
         thread.start()
@@ -177,7 +207,7 @@ class Run:
     def _read_log(self, server: subprocess.Popen[str]) -> None:
         assert server.stdout is not None
         with server.stdout:
-            for line in server.stdout:
+            for line in filter(None, map(Redactor().redacted, server.stdout)):
                 self._log.feed(line)
                 self._journal.write(line)
                 self._last_words.append(line.rstrip()[:300])
@@ -187,19 +217,32 @@ class Run:
         self._over.set()
         reader.join(timeout=0.5)  # a script's child may hold the pipe open
         words = tuple(self._last_words)
-        hung = Death(f"llama-server hung, and was killed: {self._cause}.", words)
-        self._report(self, hung if self._cause else death_of(status, words, oom_kills() - kills_before))
+        hung = Death(f"llama-server hung, and was killed: {self._cause}.", words, is_crash=not self._was_stopped)
+        death = hung if self._cause else death_of(status, words, oom_kills() - kills_before)
+        if death.is_crash and not death.out_of_memory and self.weights.may_have_crashed_it():
+            death = replace(death, is_crash=False, is_passing=True)
+        self._report(self, death)
 
-    def _watch(self) -> None:
+    def _repeat(self, work: Callable[[], None], every_s: float) -> None:
+        """Until the server has ended."""
+        while not self._over.wait(every_s):
+            with warning_only("A check of the server was skipped"):
+                work()
+
+    def _end_if_hung(self) -> None:
         assert self._watchdog and self._process
-        while not self._over.wait(min(1, self.launch.patience.hang_s / 4)):
-            if cause := self._watchdog.complaint(self._is_loading):
-                self._cause = cause
-                self._process.end(grace_s=0)
+        if cause := self._watchdog.complaint(self._is_loading):
+            self._cause, self._was_stopped = cause, self._is_stopped()
+            self._process.end(grace_s=0)
 
-    def _poll(self) -> None:
-        while not self._over.wait(1):
-            self._gauge.poll()
+    def _check_weights(self) -> None:
+        """Only an overwritten file is worth refusing clients for, where there is no gateway to hold them."""
+        weights = self.weights
+        if not weights.are_sound() and (weights.are_overwritten or self.launch.profile.gateway):
+            self._report_change(weights.changed, may_finish=not weights.are_overwritten)
+
+    def _report_change(self, file: Path | None, may_finish: bool = False) -> None:
+        self._report(self, Death(f"{file} changed on disk under llama-server.", is_passing=True, may_finish=may_finish))
 
     def _bring_up(self, watcher: Progress) -> None:
         pause = 0.01
@@ -208,21 +251,40 @@ class Run:
                 return
             pause = min(pause * 1.02, 0.5)
         self._is_loading = False
+        self._blank_keys()
+        if self._has_loaded_its_files() and self._warm(watcher):
+            self._report(self, None)
+            self._in_background(lambda: self._repeat(self._check_weights, _WEIGHTS_EVERY_S))
+            self._repeat(self.tending.keep_warm, min(1, self.launch.patience.idle_s / 2))
+
+    def _has_loaded_its_files(self) -> bool:
+        """If one changed meanwhile, the server may hold either version. False if it must load them again."""
+        identity = self.launch.cache.identity
+        if not (identity and (touched := identity.touched_files())):
+            return True
+        if self.launch.profile.gateway or set(touched) & set(identity.weights):
+            self._report_change(touched[0])
+            return False
+        self.weights.changed = touched[0]
+        return True
+
+    def _warm(self, watcher: Progress) -> bool:
+        """False if the server cannot serve."""
         self._update(state="warming")
         try:
             self.tending.bring_up(self.progress_to(watcher))
         except LlmhelperError as error:
+            _log.debug("Warming failed.", exc_info=error)
             # A dead server's own last words say more.
             if not self._api.is_healthy():
                 if not self._over.wait(SERVER_GRACE_S):
                     self._report(self, Death(error.message))
-                return
+                return False
             if self.launch.cache.plan.steered and not self.tending.steering:  # and the server has no cache of its own
-                self._report(self, Death(f"The gateway cannot manage this server's slots. {error.message}"))
-                return
-        self._report(self, None)
-        while not self._over.wait(min(1, self.launch.patience.idle_s / 2)):
-            self.tending.keep_warm()
+                cause = f"The gateway cannot manage this server's slots. {error.message}"
+                self._report(self, Death(cause, is_passing=not self.weights.are_sound()))
+                return False
+        return True
 
 
 def _tending_for(launch: Launch) -> type[Tending]:

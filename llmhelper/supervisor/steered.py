@@ -1,6 +1,7 @@
 """What the supervisor does to the cache of a server whose slots the gateway manages."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
@@ -23,6 +24,8 @@ from llmhelper.supervisor.tending import Tending
 _LOST = "Its snapshot has gone from the store. It is warmed again after the next client."
 _LOOK_EVERY_S = 30
 
+_log = logging.getLogger(__name__)
+
 
 class SteeredTending(Tending):
     """`steering` is there from `bring_up` on, which is before the server is given any client."""
@@ -30,7 +33,10 @@ class SteeredTending(Tending):
     def bring_up(self, progress: Progress) -> None:
         snapshots = self._conversations.snapshots()
         per_key = self._launch.profile.cache_sharing == "per_key"
-        self.steering = self._steering = Steering(self._cache, snapshots, self._ledger, per_key, self._journal.note)
+        self.steering = self._steering = Steering(self._cache, snapshots, self._ledger, per_key)
+        if self._unwritten:
+            self._steering.catalog.take_over(self._unwritten)
+            self._unwritten = None
         self._steered = SteeredWarmer(self._cache, self._steering, self._warmer)
         self._chats = SteeredConversations(self._cache, self._steering)
         self.warm(self._launch.bodies, progress)
@@ -65,7 +71,7 @@ class SteeredTending(Tending):
         try:
             self._chats.set_all_aside(progress)
         except (LlmhelperError, OSError) as error:
-            self._journal.note(f"the conversations were not saved: {error}")
+            _log.info("the conversations were not saved: %s", error, exc_info=error)
 
     def after_server(self, progress: Progress) -> None:
         if self.steering:

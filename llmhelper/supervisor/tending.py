@@ -1,6 +1,7 @@
 """All that the supervisor does to one server's cache, one thing at a time."""
 
 import contextlib
+import logging
 import threading
 import time
 from collections import Counter
@@ -20,13 +21,15 @@ from llmhelper.cache.served import NoSnapshotsError, ServedCache
 from llmhelper.cache.warming import Found, Warmer, Warming, failed_warming
 from llmhelper.errors import LlmhelperError
 from llmhelper.progress import Progress, silent
-from llmhelper.supervisor.journal import Journal
 from llmhelper.supervisor.launch import Launch
 from llmhelper.supervisor.patience import SERVER_GRACE_S
 from llmhelper.telemetry.ledger import Ledger
 
 if TYPE_CHECKING:
+    from llmhelper.gateway.catalog import Catalog
     from llmhelper.gateway.steering import Steering
+
+_log = logging.getLogger(__name__)
 
 
 class Tending:
@@ -35,14 +38,15 @@ class Tending:
         launch: Launch,
         cache: ServedCache,
         ledger: Ledger,
-        journal: Journal,
         update: Callable[..., None],
         events: Counter[str],
     ) -> None:
         """`update` changes the server's status."""
         self._events, self._ledger = events, ledger
         self.steering: Steering | None = None
-        self._launch, self._cache, self._journal, self._update = launch, cache, journal, update
+        self._unwritten: Catalog | None = None
+        """An earlier server's, with any conversations that a full disk did not take."""
+        self._launch, self._cache, self._update = launch, cache, update
         status = launch.record.status
         self._warmer, self._conversations = Warmer(cache), Conversations(cache, status.name, status.profile or "")
         self._keeper = keeping.Keeper(cache, self._warmer)
@@ -51,6 +55,15 @@ class Tending:
         self._day, self._looked_at = date.today(), time.monotonic()
         self._lock = threading.RLock()
         self.is_ending = self._has_restored_by_hand = False
+
+    def inherit(self, earlier: "Tending") -> None:
+        """Before the server starts: keep what the last one left in memory, or free it if it is of no use here."""
+        left = earlier.steering.catalog if earlier.steering else earlier._unwritten
+        mine, theirs = self._launch.cache.identity, earlier._launch.cache.identity
+        if left and self._launch.cache.plan.steered and mine and theirs and mine.digest == theirs.digest:
+            self._unwritten = left
+        elif left:
+            left.memory.clear()
 
     def bring_up(self, progress: Progress) -> None:
         """Warm the prefixes, around the conversations that the last stop saved."""
@@ -103,7 +116,7 @@ class Tending:
         except NoSnapshotsError:
             pass
         except (LlmhelperError, OSError) as error:
-            self._journal.note(f"the conversations were not saved: {error}")
+            _log.info("the conversations were not saved: %s", error, exc_info=error)
         finally:
             self._lock.release()
 
@@ -117,7 +130,7 @@ class Tending:
         try:
             self._look()
         except LlmhelperError as error:
-            self._journal.note(f"could not warm again: {error.message}")
+            _log.info("could not warm again: %s", error.message, exc_info=error)
         finally:
             self._lock.release()
 
@@ -168,7 +181,7 @@ class Tending:
             if prefix.reason not in keeping.LAPSES:
                 self._events["warm" if prefix.warm else "not_warm"] += 1
             verdict = f"warm, {prefix.method}" if prefix.warm else "not warm"
-            self._journal.note(f"{prefix.name!r} is {verdict}: {prefix.reused_tokens} of {prefix.prompt_tokens} reused")
+            _log.info("%r is %s: %d of %d reused", prefix.name, verdict, prefix.reused_tokens, prefix.prompt_tokens)
         self._update(
             prefixes=warming.statuses,
             warm=bool(warming.statuses) and all(prefix.warm for prefix in warming.statuses),
@@ -177,4 +190,4 @@ class Tending:
 
     def _note(self, verb: str, outcomes: list[Outcome]) -> None:
         for each in outcomes:
-            self._journal.note(f"{verb} of a conversation of {each.tokens} tokens: {each.note}")
+            _log.info("%s of a conversation of %d tokens: %s", verb, each.tokens, each.note)

@@ -13,14 +13,17 @@ from llmhelper.server.api import ServerApi
 from llmhelper.server.log import ServerLog
 from llmhelper.server.process import ProcessId, family_of
 
-# One batch on a slow CPU can take this many times longer, and the server says nothing meanwhile.
+# One batch can take this many times longer, and the server says nothing meanwhile.
 _SPINNING_FACTOR = 8
 _LONGEST_STOP_S = 10
 _WORKING_CPU = 0.05
 
 
 class Watchdog:
-    def __init__(self, server: ProcessId, api: ServerApi, log: ServerLog, hang_s: float, may_sleep: bool) -> None:
+    def __init__(
+        self, server: ProcessId, api: ServerApi, log: ServerLog, hang_s: float, may_sleep: bool, uses_gpu: bool = False
+    ) -> None:
+        self._uses_gpu = uses_gpu
         self._server, self._api, self._log, self._hang_s, self._may_sleep = server, api, log, hang_s, may_sleep
         self.family: list[psutil.Process] = []
         self._progressed_at = self._worked_at = self._ran_at = self._looked_at = time.monotonic()
@@ -30,7 +33,7 @@ class Watchdog:
 
     @property
     def is_stopped(self) -> bool:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             return any(each.status() == psutil.STATUS_STOPPED for each in self.family)
         return False
 
@@ -45,8 +48,12 @@ class Watchdog:
             return "it was stopped by a signal, and not continued"
         if now - self._looked_at < self._hang_s / 4:
             return None
-        with contextlib.suppress(psutil.Error):
+        try:
             self._look(now, is_loading)
+        except psutil.Error:
+            pass
+        except (OSError, SystemError):  # a server that cannot be looked at is not known to hang
+            self._progressed_at = now
         stalled = now - self._progressed_at
         if stalled > self._hang_s and (
             now - self._worked_at > self._hang_s or stalled > _SPINNING_FACTOR * self._hang_s
@@ -57,7 +64,8 @@ class Watchdog:
     def _look(self, now: float, is_loading: bool) -> None:
         since, self._looked_at = self._looked_at, now
         cpu_s = sum(sum(each.cpu_times()[:2]) for each in self.family)
-        if cpu_s - self._cpu_s > _WORKING_CPU * (now - since):
+        # Metal, for one, waits for a batch without using the CPU.
+        if self._uses_gpu or cpu_s - self._cpu_s > _WORKING_CPU * (now - since):
             self._worked_at = now
         self._cpu_s = cpu_s
         if is_loading:

@@ -1,16 +1,19 @@
 """Prometheus metrics. They are made from what the supervisor already knows, so a scrape never reaches the server."""
 
+import socket
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
-from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from llmhelper.server.bounded import BoundedServer
 from llmhelper.status import Status
 from llmhelper.telemetry.alerts import RULES
 from llmhelper.telemetry.tally import FIRST_TOKEN_BOUNDS, Tally
@@ -30,6 +33,17 @@ class Figures:
     """Both since the supervisor began, so that no counter falls at a restart of the server."""
 
 
+class _QuietHandler(WSGIRequestHandler):
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+
+class _MetricsServer(BoundedServer, WSGIServer):
+    def __init__(self, host: str, port: int) -> None:
+        self.address_family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        super().__init__(address[:2], _QuietHandler)
+
+
 class Exporter(Collector):
     """Raises OSError if it cannot listen."""
 
@@ -37,7 +51,9 @@ class Exporter(Collector):
         self.address, self._figures = (host, port), figures
         registry = CollectorRegistry()
         registry.register(self)
-        self._server, _ = start_http_server(port, host, registry)
+        self._server = _MetricsServer(host, port)
+        self._server.set_app(make_wsgi_app(registry))
+        self._server.serve_in_background(look_every_s=0.5)
 
     def close(self) -> None:
         self._server.shutdown()

@@ -61,5 +61,5 @@ class Gauge:
 def _resident(process: psutil.Process) -> int:
     try:
         return process.memory_info().rss
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return 0

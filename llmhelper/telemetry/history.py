@@ -11,6 +11,7 @@ from typing import Any
 
 from llmhelper.files import read_json, write_json
 from llmhelper.server.log import Finished
+from llmhelper.shortage import warn_of
 from llmhelper.telemetry.tally import Tally
 from llmhelper.traffic import Served
 
@@ -95,8 +96,11 @@ class History:
             self._is_dirty = False
             rows = {step: {start: astuple(row) for start, row in rows.items()} for step, rows in self._rows.items()}
             document = {"requests": list(map(asdict, self._requests)), "rows": rows, "reads": dict(self._reads)}
-        with contextlib.suppress(OSError):  # a full disk is no reason to stop serving
+        try:
             write_json(self._path, {"version": _VERSION} | document, indent=None)
+        except OSError as error:
+            self._is_dirty = True
+            warn_of(error, "The history was not saved")
 
     def _rows_for(self, span_s: float) -> tuple[int, list[tuple[int, Tally]]]:
         step = next((step for step, kept in _RESOLUTIONS.items() if span_s <= kept), max(_RESOLUTIONS))

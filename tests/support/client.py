@@ -26,7 +26,10 @@ class Client:
     def __init__(self, url, key=None):
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         limits = httpx.Limits(max_keepalive_connections=0)
-        self.http = httpx.Client(base_url=url, headers=headers, timeout=120, limits=limits, trust_env=False)
+        # It speaks plain HTTP, and loading certificates would slow every test.
+        self.http = httpx.Client(
+            base_url=url, headers=headers, timeout=120, limits=limits, trust_env=False, verify=False
+        )
 
     def get(self, path):
         return self.http.get(path).raise_for_status()

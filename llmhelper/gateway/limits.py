@@ -1,0 +1,48 @@
+"""What the gateway accepts of a client, and the error that it refuses with. docs/gateway.md lists the same."""
+
+import json
+
+from llmhelper.units import KIB, MIB
+
+MOST_CONNECTIONS = 512
+HEAD_BYTES, HEADER_BYTES, MOST_HEADERS = 32 * KIB, 8 * KIB, 100
+# From a connection's start, or its last answer, to the end of the next request's headers.
+HEAD_S = 30
+
+BODY_BYTES, ALL_BODIES_BYTES = 32 * MIB, 96 * MIB
+# Large bodies may take only a part of that, so that they cannot shut ordinary chats out.
+LARGE_BODY_BYTES, ALL_LARGE_BODIES_BYTES = 2 * MIB, 64 * MIB
+BODY_PAUSE_S, SLOWEST_BODY_BYTES_PER_S = 30, 16 * KIB
+# For a client that has stopped reading its answer, and for the whole of a request that has no key.
+SEND_S, KEYLESS_S = 60, 10
+
+# llama-server recurses over JSON, grammars and patterns, and has no limit of its own.
+MOST_LEVELS = 100
+# It takes some 100 bytes for a value. A prompt may be a list of tokens, so the context's size is added.
+MOST_VALUES = 250_000
+# Prose and code have 3 to 5 bytes a token. The rest is for thinking that a template drops.
+TEXT_BYTES_PER_TOKEN, LEAST_TEXT_BYTES = 32, 256 * KIB
+# For routes such as /tokenize, whose text need not fit the context.
+LEAST_UNSLOTTED_TEXT_BYTES = 2 * MIB
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    502: "server_error",
+    503: "unavailable_error",
+}
+
+
+class TurnedAwayError(Exception):
+    """The gateway's own answer to a request. Its message never quotes the request."""
+
+    def __init__(self, status: int, message: str, error_type: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.message = status, message
+        self._type = error_type or _ERROR_TYPES.get(status, "invalid_request_error")
+
+    def as_json(self) -> str:
+        """In the server's own form."""
+        error = {"message": self.message, "type": self._type, "code": self.status}
+        return json.dumps({"error": error}, separators=(",", ":"))

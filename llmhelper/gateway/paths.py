@@ -1,0 +1,50 @@
+"""A request's path, read once. The server is sent a spelling that it can read in no other way."""
+
+import re
+import string
+from dataclasses import dataclass
+from urllib.parse import quote, unquote_to_bytes
+
+from llmhelper.gateway.limits import TurnedAwayError
+
+# The server also decodes `%uXXXX`, and passes a stray `%` through.
+_BAD_ESCAPE = re.compile(r"%(?![0-9A-Fa-f]{2})")
+# b9222 and b10012 answer these without a key. So does every build for its web page and that page's files.
+_OPEN = ("/health", "/models")
+_PAGE_FILE = re.compile(r"(?:/|\.\w{1,16})\Z")
+
+
+@dataclass(frozen=True)
+class RequestPath:
+    path: str
+    """Decoded."""
+    query: str = ""
+
+    @property
+    def for_server(self) -> str:
+        query = quote(self.query, safe=string.punctuation.replace("#", ""), errors="surrogateescape")
+        return quote(self.path, safe="/:@!$&'()*+,;=") + (f"?{query}" if query else "")
+
+    def route(self, api_prefix: str) -> str | None:
+        """The part after the server's `--api-prefix`; None if the path lies outside it."""
+        return self.path.removeprefix(api_prefix) if self.path.startswith(api_prefix) else None
+
+    @property
+    def is_probe(self) -> bool:
+        """It asks for the server's health or its models, under any prefix."""
+        return self.path.endswith(_OPEN)
+
+    @property
+    def may_be_open(self) -> bool:
+        """Some build answers a GET of it without a key."""
+        return self.is_probe or _PAGE_FILE.search(self.path) is not None
+
+
+def read_path(raw_path: str, raw_query: str = "") -> RequestPath:
+    try:
+        path = unquote_to_bytes(raw_path).decode()
+        if raw_path.startswith("/") and path.isprintable() and not _BAD_ESCAPE.search(raw_path):
+            return RequestPath(path, raw_query)
+    except UnicodeError:
+        pass
+    raise TurnedAwayError(400, "The path must begin with a slash, and be printable UTF-8 with no escape but %XX.")

@@ -1,0 +1,120 @@
+"""Measure a JSON body without parsing it, and refuse one that would crash the server or exhaust its memory."""
+
+import contextlib
+import json
+import re
+from dataclasses import dataclass
+
+from llmhelper.gateway import limits
+from llmhelper.gateway.asking import takes_slot
+from llmhelper.gateway.limits import TurnedAwayError
+from llmhelper.units import format_size
+
+# A string need not be closed, or each of its escaped quotes would begin another search to the body's end.
+_STRING = rb'"(?:[^"\\]++|\\.)*+"?'
+_TOKEN = re.compile(rb"(%s)(\s*+:)?|[\[\]{}]" % _STRING, re.DOTALL)
+_CHARACTER_CLASS = rb"\[(?:[^\]\\]++|\\.)*+\]?"
+# Each finds what opens a level, what closes one, and what only hides such signs.
+_IN_JSON = re.compile(rb"([\[{])|([\]}])|%s" % _STRING, re.DOTALL)
+_IN_PATTERN = re.compile(rb"(\()|(\))|\\.|%s" % _CHARACTER_CLASS, re.DOTALL)
+_IN_GRAMMAR = re.compile(rb"(\()|(\))|#[^\r\n]*|%s|%s" % (_CHARACTER_CLASS, _STRING), re.DOTALL)
+_BASE64 = re.compile(rb'"(?:data:[^,"]{0,200},)?(?:[\w+/=-]++|\\[/nr])*+"')
+_LONGEST_KEY = 256
+
+# Of a body's own keys, those whose text the server renders or tokenizes.
+_TEXT_KEYS = frozenset(
+    b"""messages system tools input instructions prompt content query documents texts chat_template_kwargs
+    input_prefix input_suffix input_extra response_format json_schema grammar grammar_triggers generation_prompt
+    logit_bias preserved_tokens dry_sequence_breakers reasoning_budget_message reasoning_budget_start_tag
+    reasoning_budget_end_tag reasoning_budget_end_tags""".split()
+)
+# Base64 under these keys is an image, a sound or a signature, and no text.
+_MEDIA_KEYS = frozenset(b"url image_url data file_data multimodal_data encrypted_content signature".split())
+# The server parses these strings in turn: a tool call's JSON, a grammar, and a regular expression.
+_NESTED_SYNTAX = {b"arguments": _IN_JSON, b"grammar": _IN_GRAMMAR, b"pattern": _IN_PATTERN}
+_BATCH_ROUTES = re.compile(r"(/v1)?/(embeddings?|rerank(ing)?)")
+_UPLOAD_ROUTES = re.compile(r"(/v1)?/audio/transcriptions")
+
+
+@dataclass
+class BodySize:
+    values: int = 0
+    """About as many as parsing it would make."""
+    text_bytes: int = 0
+    longest_text_bytes: int = 0
+
+
+def screen(route: str, body: bytes, context: int, *, is_form: bool = False) -> BodySize:
+    """Raises TurnedAwayError for a body past a limit. One that is no JSON is left for the server to refuse."""
+    for_context = max(limits.LEAST_TEXT_BYTES, limits.TEXT_BYTES_PER_TOKEN * context)
+    for_any_route = max(for_context, limits.LEAST_UNSLOTTED_TEXT_BYTES)
+    if is_form:  # the server turns its fields into strings
+        size = BodySize() if _UPLOAD_ROUTES.fullmatch(route) else BodySize(0, len(body), len(body))
+    else:
+        size = _Scan(body, limits.MOST_VALUES + context, for_any_route).measure()
+    text = size.longest_text_bytes if _BATCH_ROUTES.fullmatch(route) else size.text_bytes
+    if takes_slot(route) and route != "/infill" and text > for_context:  # the server cuts an infill down itself
+        raise TurnedAwayError(
+            400,
+            f"request ({format_size(text)} of text) exceeds the available context size ({context} tokens)",
+            "exceed_context_size_error",
+        )
+    if text > for_any_route:
+        raise TurnedAwayError(400, f"This route takes up to {format_size(for_any_route)} of text. Send it in parts.")
+    return size
+
+
+class _Scan:
+    def __init__(self, body: bytes, most_values: int, longest_text: int) -> None:
+        self._body, self._most_values, self._longest_text = body, most_values, longest_text
+        self._size, self._steps = BodySize(), 0
+
+    def measure(self) -> BodySize:
+        """Of the first value. The server refuses whatever follows one."""
+        body, size, depth, end, key, top_key = self._body, self._size, 0, 0, b"", b""
+        for token in _TOKEN.finditer(body):
+            size.values += body.count(b",", end, start := token.start())
+            end, is_key = token.end(), token.start(2) >= 0
+            if token.start(1) < 0:
+                opens = token[0] in b"[{"
+                depth, size.values = depth + (1 if opens else -1), size.values + opens
+            elif top_key in _TEXT_KEYS and not (is_key and depth == 1):
+                self._count_text(start, token.end(1), b"" if is_key else key)
+            if is_key:
+                key = _decoded(token[1]) if token.end(1) - start <= _LONGEST_KEY else b""
+                top_key = key if depth == 1 else top_key
+            self._step(depth)
+            if depth <= 0:
+                return size
+        size.values += body.count(b",", end)
+        self._step(0)
+        return size
+
+    def _count_text(self, start: int, end: int, key: bytes) -> None:
+        body, size = self._body, self._size
+        if key in _MEDIA_KEYS and _BASE64.fullmatch(body, start, end):
+            return
+        length = end - start - 3 * body.count(b"\\u", start, end)  # six bytes for a character of about three
+        size.text_bytes, size.longest_text_bytes = size.text_bytes + length, max(size.longest_text_bytes, length)
+        # A longer one is refused for its length.
+        if (syntax := _NESTED_SYNTAX.get(key)) and limits.MOST_LEVELS < length <= self._longest_text:
+            depth = 0
+            for token in syntax.finditer(_decoded(body[start:end])):
+                depth = max(0, depth + (token.lastindex == 1) - (token.lastindex == 2))
+                self._step(depth)
+
+    def _step(self, depth: int) -> None:
+        self._steps += 1
+        if depth > limits.MOST_LEVELS:
+            raise TurnedAwayError(400, f"The body is nested more than {limits.MOST_LEVELS} deep.")
+        # A value takes at most three steps, so their count ends only the scan of what is no JSON, or lies in strings.
+        if max(self._size.values, self._steps // 3) > self._most_values:
+            raise TurnedAwayError(400, f"The body has more than {self._most_values:,} JSON values.")
+
+
+def _decoded(string: bytes) -> bytes:
+    """A JSON string's content, as the server will read it."""
+    if b"\\" in string:
+        with contextlib.suppress(ValueError):
+            return str(json.loads(string.decode(errors="replace"))).encode(errors="replace")
+    return string[1:-1]

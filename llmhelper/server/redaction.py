@@ -1,0 +1,29 @@
+"""Take requests' text out of llama-server's log. It quotes a request that it refuses, and an answer it cannot parse."""
+
+import re
+
+_REMOVED = " [quotation removed]\n"
+# What the server writes just before a quotation.
+_BEFORE_QUOTATION = re.compile(
+    r"anthropic string not as expected:|unparsed .{0,40} output:|error parsing grammar:|Tool call mismatch:"
+    r"|Skipping tool without function:|downloading image from|loading image from local file"
+)
+_EXCEPTION = re.compile(r'(?:got exception|got another exception|, error): (?:\{"error":\{"code":\d+,"message":")?')
+# An exception's own words end at the first sign that could open a quotation.
+_OWN_WORDS = re.compile(r"(?:[\w ,.()%=-]|\[json\.exception\.[\w.]+\]){0,200}", re.ASCII)
+_MESSAGE_START = re.compile(r"\d+\.\d\d\.\d{3}\.\d{3} |(?:[IWED] )?(?:srv|slot) ")
+
+
+class Redactor:
+    def __init__(self) -> None:
+        self._is_quoting = False
+
+    def redacted(self, line: str) -> str:
+        """The line without its quotation; empty if it only continues one."""
+        if self._is_quoting and not _MESSAGE_START.match(line):
+            return ""
+        ends = [found.end()] if (found := _BEFORE_QUOTATION.search(line)) else []
+        if (found := _EXCEPTION.search(line)) and (words := _OWN_WORDS.match(line, found.end())):
+            ends.append(words.end())
+        self._is_quoting = bool(ends) and bool(line[min(ends) :].strip())
+        return line[: min(ends)] + _REMOVED if self._is_quoting else line
