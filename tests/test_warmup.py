@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from tests.support.faults import move_over
 from tests.support.workload import chat, in_dialect, small_chat
 
 TEAM = [small_chat("a"), small_chat("b")]
@@ -102,9 +103,10 @@ def test_a_snapshot_that_cannot_be_kept_costs_only_the_next_start(workspace, mod
 
 
 def test_no_snapshot_is_saved_once_the_weights_have_changed_on_disk(workspace, model):
+    """A server that may sleep could wake with them. One whose file is written over in place is started again."""
     weights = shutil.copyfile(model("attention"), workspace.folder / "model.gguf")
-    workspace.run("start", workspace.profile(weights))
-    shutil.copyfile(model("attention", seed=1), weights)
+    workspace.run("start", workspace.profile(weights, args=["--sleep-idle-seconds", "600"]))
+    move_over(model("attention", seed=1), weights)
 
     report = workspace.json("warmup", "run", workspace.write("a.json", TEAM[0]))
 
