@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from llmhelper.cache.cuts import common_length
+from llmhelper.prompts.cuts import common_length
 from tests.support.workspace import Workspace
 
 ASKING = {

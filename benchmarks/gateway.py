@@ -1,17 +1,20 @@
 """What the gateway costs beside direct traffic, and what it spares on a team's day.
 
 uv run python -m benchmarks.gateway overhead --binary LLAMA_SERVER --model GGUF [--threads N]
+uv run python -m benchmarks.gateway contention --binary LLAMA_SERVER --model GGUF [--slots N]
 uv run python -m benchmarks.gateway day --binary LLAMA_SERVER --model GGUF [--scale F] [--seed N] [--beside-stock]
 """
 
 import argparse
 import contextlib
+import functools
 import json
 import socket
 import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import psutil
@@ -69,6 +72,52 @@ def overhead(workspace, options):
     return first <= 1.25 * direct_first + 0.01 and rate >= 0.97 * direct_rate and sizes[-1] <= 1.1 * sizes[0]
 
 
+def long_chat(name):
+    """Some 12,000 tokens that no other chat shares."""
+    return small_chat(question=prose(name, 55_000), client=name, scale=0.01)
+
+
+def timed(work):
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def beside_a_long_prefill(client):
+    """Seconds for: a long prefill alone; one beside warm turns; the slowest of those; a chat after a Stop."""
+    body, waits = small_chat() | {"max_tokens": 4}, []
+    client.ask(body)
+    alone_s = timed(lambda: client.ask(long_chat("alone")))
+    client.ask(body := with_turn(body, "So.", "More?"))
+    with ThreadPoolExecutor(1) as pool:
+        long = pool.submit(timed, lambda: client.ask(long_chat("shared")))
+        while not wait([long], timeout=alone_s / 20).done:
+            body = with_turn(body, "So.", f"More, {len(waits)}?")
+            waits.append(timed(functools.partial(client.ask, body)))
+    after_stop = []
+    for share in (0.3, 0.8):
+        with client.sent(long_chat(f"stopped {share}")):
+            time.sleep(share * alone_s)
+        after_stop.append(timed(functools.partial(client.ask, small_chat(question=f"And at {share}?"))))
+    return alone_s, long.result(), max(waits), max(after_stop)
+
+
+def contention(workspace, options):
+    def report(name, alone_s, shared_s, warm_s, stop_s):
+        print(f"{name}: the prefill takes {alone_s:.1f} s, and {shared_s / alone_s:.2f} times that beside warm turns;")
+        print(f"  the slowest warm turn {warm_s / alone_s:.1%} of it, a chat after a Stop {stop_s / alone_s:.1%}")
+        return max(warm_s, stop_s) <= 0.15 * alone_s
+
+    settings = {"binary": options.binary, "context": "16k", "slots": options.slots}
+    workspace.run("start", workspace.profile(options.model, gateway=True, **settings))
+    is_met = report("gateway (target: 15%)", *beside_a_long_prefill(workspace.client()))
+    workspace.stop_all()
+    flags = "--ctx-size", str(16384 * options.slots), "--parallel", str(options.slots)
+    with bare_server(options.binary, options.model, *flags) as bare:
+        report("bare", *beside_a_long_prefill(bare))
+    return is_met
+
+
 class Stock:
     """llama-server with its default flags, as a client that follows its restart."""
 
@@ -106,9 +155,13 @@ def teams_day(workspace, options):
     return is_met
 
 
+BENCHMARKS = {"overhead": overhead, "contention": contention, "day": teams_day}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["overhead", "day"])
+    parser.add_argument("what", choices=BENCHMARKS)
+    parser.add_argument("--slots", type=int, default=4)
     parser.add_argument("--binary", type=lambda path: Path(path).absolute(), required=True)
     parser.add_argument("--model", type=lambda path: Path(path).absolute(), required=True)
     parser.add_argument("--threads", type=int)
@@ -119,7 +172,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         workspace = Workspace(Path(folder))
         try:
-            return 0 if (overhead if options.what == "overhead" else teams_day)(workspace, options) else 1
+            return 0 if BENCHMARKS[options.what](workspace, options) else 1
         finally:
             workspace.stop_all()
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llmhelper.bench.workload import Team
-from llmhelper.cache.conversion import Json
 from llmhelper.errors import LlmhelperError
 from llmhelper.files import locked
 from llmhelper.home import Home
@@ -16,6 +15,7 @@ from llmhelper.operations import lifecycle
 from llmhelper.operations.prepare import Inputs, read_inputs
 from llmhelper.plan.plan import Plan
 from llmhelper.progress import Progress, silent
+from llmhelper.prompts.conversion import Json
 from llmhelper.server.address import LOOPBACK, free_port, url_of
 from llmhelper.server.api import RefusedError, ServerApi
 from llmhelper.server.process import terminated_as_interrupted

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from llmhelper.bench.contenders import Contender
 from llmhelper.bench.rig import Rig
 from llmhelper.bench.workload import asking, prose
-from llmhelper.cache.conversion import Json
-from llmhelper.cache.cuts import common_length
+from llmhelper.prompts.conversion import Json
+from llmhelper.prompts.cuts import common_length
 from llmhelper.units import ceil_mib
 
 SCENARIOS = {

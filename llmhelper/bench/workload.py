@@ -4,9 +4,9 @@ import random
 import re
 from collections.abc import Iterator, Sequence
 
-from llmhelper.cache.bodies import Body
-from llmhelper.cache.conversion import Json, text_of
-from llmhelper.cache.cuts import common_length
+from llmhelper.prompts.bodies import Body
+from llmhelper.prompts.conversion import Json, text_of
+from llmhelper.prompts.cuts import common_length
 
 _WORDS = re.findall(
     r"\w+",

@@ -4,12 +4,9 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from llmhelper.builds.offer import TESTED_BUILD
+from llmhelper.builds.abilities import Abilities, abilities_of
 from llmhelper.profile.target import AUTO, Target
 from llmhelper.units import MIB
-
-# Builds without --checkpoint-min-step take no checkpoint this close to the last one.
-FIXED_CHECKPOINT_GAP = 64
 
 
 @dataclass(frozen=True)
@@ -50,22 +47,21 @@ class Build:
         return next(filter(self.has, flags), None)
 
     @property
+    def abilities(self) -> Abilities:
+        return abilities_of(self.number, {flag: text for flag, text in self.flags.items() if self.has(flag)})
+
+    # These three were released before the table of abilities.
+    @property
     def copies_idle_slots(self) -> bool:
-        """With split KV, each new request copies the idle slots to the host cache. b9222 does not."""
-        return self.has("--cache-idle-slots") and "requires unified KV" not in self.flags["--cache-idle-slots"]
+        return self.abilities.copies_idle_slots
 
     @property
     def pins_bypass_host_cache(self) -> bool:
-        """True of b9222, and assumed of no build after the checkpoint flag changed its name."""
-        return self.has("--checkpoint-every-n-tokens")
+        return self.abilities.pins_bypass_host_cache
 
     @property
     def is_frugal(self) -> bool:
-        """It evicts before it saves a cache entry, and saves no more of a sliding layer than its window.
-
-        Known of the tested build and later ones. An unnumbered build is planned for as an old one.
-        """
-        return self.number >= TESTED_BUILD
+        return self.abilities.evicts_before_saving and self.abilities.saves_one_window
 
     def flags_set_by(self, variable: str) -> list[str]:
         """The flags that an environment variable stands for."""

@@ -12,7 +12,7 @@ from llmhelper.cli.views import row
 from llmhelper.units import format_seconds
 
 if TYPE_CHECKING:
-    from llmhelper.cache.explaining import Explanation
+    from llmhelper.diagnose.explaining import Explanation
 
 
 def explain(

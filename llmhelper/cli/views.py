@@ -135,7 +135,7 @@ def prefixes_view(prefixes: list[PrefixStatus]) -> list[Text]:
             lines.append(row("", prefix.reason))
         else:
             cuts = ", ".join(f"{cut:,}" for cut in prefix.cuts)
-            lines.append(row("", (f"{_METHODS[prefix.method]}; cut at {cuts}", "dim")))
+            lines.append(row("", (f"{_METHODS[prefix.method]}; chats can branch at token {cuts}", "dim")))
     return lines
 
 

@@ -1,1 +1,1 @@
-"""The optional proxy. `proxy` and `door` carry requests; the rest decides which slot and which snapshot."""
+"""The optional proxy. `proxy` and `admission` carry requests; the rest decides which slot and which snapshot."""

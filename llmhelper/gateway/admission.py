@@ -1,98 +1,86 @@
-"""What a request must show before the gateway spends memory on it: sound headers, a key, and a body within limits."""
+"""Admission: requests are held here while there is no server. Its methods run on the gateway's event loop."""
 
 import asyncio
 import contextlib
-import hashlib
-from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
-
-from llmhelper.gateway import limits
-from llmhelper.gateway.asking import key_in
-from llmhelper.gateway.connections import HEAD_TOO_LARGE, connection_of
 from llmhelper.gateway.limits import TurnedAwayError
-from llmhelper.units import format_size
 
-# Of two such headers, the gateway and the server might each take another.
-_SINGLE_HEADERS = ("Authorization", "X-Api-Key", "Content-Type")
+if TYPE_CHECKING:
+    from llmhelper.engine.managed.manager import CacheManager
+    from llmhelper.snapshots.loaded import LoadedWeights
 
-
-def check_headers(request: web.BaseRequest) -> None:
-    if len(request.raw_path) + sum(len(name) + len(value) for name, value in request.raw_headers) > limits.HEAD_BYTES:
-        raise TurnedAwayError(431, HEAD_TOO_LARGE)
-    for name in _SINGLE_HEADERS:
-        if len(request.headers.getall(name, ())) > 1:
-            raise TurnedAwayError(400, f"The request has more than one {name} header.")
+# A server's death is noticed within this time.
+_NOTICE_S = 3
 
 
-class Keys:
-    """The keys that the server accepts. With none, it accepts everyone."""
+@dataclass(frozen=True, eq=False)
+class Backend:
+    origin: str | None
+    """None while requests are only being recorded."""
+    api_prefix: str = ""
+    manager: "CacheManager | None" = None
+    weights: "LoadedWeights | None" = None
 
-    def __init__(self, keys: Iterable[str] = ()) -> None:
-        # Looking up a digest takes a time that says nothing of the key.
-        self._digests = frozenset(map(_digest, keys))
+    async def has_its_weights(self) -> bool:
+        """Whether its cache still belongs to the weights that it would answer with."""
+        weights = self.weights
+        return weights is None or weights.is_known_sound() or await asyncio.to_thread(weights.are_sound)
 
-    def admit(self, request: web.BaseRequest) -> bool:
-        return not self._digests or _digest(key_in(request.headers)) in self._digests
-
-
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+    async def has_torn_weights(self) -> bool:
+        """Whether its weights were written over in place, which spoils the answers that are running too."""
+        return self.weights is not None and not await self.has_its_weights() and self.weights.are_overwritten
 
 
-def invalid_key() -> TurnedAwayError:
-    return TurnedAwayError(401, "Invalid API Key")
-
-
-class Bodies:
-    """The bodies that are in memory, from their first byte to the end of their answers."""
-
+class Admission:
     def __init__(self) -> None:
-        self._sizes: dict[object, int] = {}
+        self.backend: Backend | None = None
+        self.most_held, self.hold_s = 0, 0.0
+        self.held = self.inside = 0
+        self._refusal: str | None = None
+        self._changed = asyncio.Event()
 
-    @contextlib.asynccontextmanager
-    async def of(self, request: web.BaseRequest) -> AsyncIterator[bytes]:
-        try:
-            body = await self._read(request)
-            with connection_of(request).in_use():
-                yield body
-        finally:
-            self._sizes.pop(id(request), None)
+    def set(self, backend: Backend | None, refusal: str | None = None) -> None:
+        """Admit requests to a server, or refuse them for a reason. With neither, they are held."""
+        self.backend, self._refusal = backend, refusal
+        self._changed.set()
+        self._changed = asyncio.Event()
 
-    async def _read(self, request: web.BaseRequest) -> bytes:
-        if not request.body_exists:
-            return b""
-        if request.headers.get("Content-Encoding", "identity").lower() != "identity":
-            raise TurnedAwayError(415, "The gateway takes no compressed body.")
-        _check_size(request.content_length or 0)
-        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        body, loop = bytearray(), asyncio.get_running_loop()
-        began = loop.time()
+    async def enter(self, arrived_at: float) -> Backend:
+        """Wait for a server, and return it. Call `leave` when the request has ended."""
+        while True:
+            if self.backend is None and self._refusal is None:
+                await self._hold(arrived_at)
+            if (backend := self.backend) is None:
+                raise TurnedAwayError(503, self._refusal or "")
+            is_sound = await backend.has_its_weights()
+            if self.backend is backend and is_sound:
+                self.inside += 1
+                return backend
+            if self.backend is backend:  # the supervisor will see the same, and bring another server
+                self.set(None)
+
+    def leave(self) -> None:
+        self.inside -= 1
+
+    async def closes_on(self, backend: Backend) -> bool:
+        """Whether a server that a request could not reach has indeed gone."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_NOTICE_S):
+                while self.backend is backend:
+                    await self._changed.wait()
+        return self.backend is not backend
+
+    async def _hold(self, arrived_at: float) -> None:
+        if self.held >= self.most_held:
+            raise TurnedAwayError(503, f"The server is starting, and {self.held} requests wait for it already.")
+        self.held += 1
         try:
-            async with asyncio.timeout(limits.BODY_PAUSE_S) as deadline:
-                async for chunk in request.content.iter_any():
-                    body += chunk
-                    connection_of(request).note_progress()
-                    self._charge(request, len(body))
-                    earned = began + len(body) / limits.SLOWEST_BODY_BYTES_PER_S
-                    deadline.reschedule(min(loop.time(), earned) + limits.BODY_PAUSE_S)
+            async with asyncio.timeout_at(arrived_at + self.hold_s):
+                while self.backend is None and self._refusal is None:
+                    await self._changed.wait()
         except TimeoutError:
-            raise TurnedAwayError(408, "The request's body came too slowly.") from None
-        except (web.RequestPayloadError, HttpProcessingError):
-            raise TurnedAwayError(400, "The request's body is not framed as its headers say.") from None
-        return bytes(body)
-
-    def _charge(self, request: web.BaseRequest, size: int) -> None:
-        _check_size(size)
-        self._sizes[id(request)] = size
-        large = sum(each for each in self._sizes.values() if each > limits.LARGE_BODY_BYTES)
-        is_one_too_many = size > limits.LARGE_BODY_BYTES and large > limits.ALL_LARGE_BODIES_BYTES
-        if is_one_too_many or sum(self._sizes.values()) > limits.ALL_BODIES_BYTES:
-            raise TurnedAwayError(503, "The gateway holds too many large requests.")
-
-
-def _check_size(size: int) -> None:
-    if size > limits.BODY_BYTES:
-        raise TurnedAwayError(413, f"The gateway takes bodies of up to {format_size(limits.BODY_BYTES)}.")
+            raise TurnedAwayError(503, f"The server was not ready within {self.hold_s:g} s.") from None
+        finally:
+            self.held -= 1

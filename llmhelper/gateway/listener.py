@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
+from llmhelper.gateway.admission import Admission, Backend
 from llmhelper.gateway.connections import Acceptor
-from llmhelper.gateway.door import Backend, Door
 from llmhelper.gateway.proxy import Proxy
 
 _T = TypeVar("_T")
@@ -22,10 +22,10 @@ class Listener:
     def __init__(self) -> None:
         # aiohttp quotes a malformed request in its log, and asyncio the arguments of whatever has failed.
         logging.getLogger("aiohttp.server").disabled = True
-        self._loop = asyncio.new_event_loop()
-        self._loop.set_exception_handler(_log_failure)
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        self.door, self.proxy, self._server, self.acceptor = self._wait_for(self._build())
+        self.loop = asyncio.new_event_loop()
+        self.loop.set_exception_handler(_log_failure)
+        threading.Thread(target=self.loop.run_forever, daemon=True).start()
+        self.admission, self.proxy, self._server, self.acceptor = self._wait_for(self._build())
         self._address: tuple[str, int] | None = None
 
     def listen(self, address: tuple[str, int] | None) -> None:
@@ -44,16 +44,16 @@ class Listener:
 
     def close(self) -> None:
         self._wait_for(self._shut_down())
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        self.loop.call_soon_threadsafe(self.loop.stop)
 
     def _wait_for(self, work: Coroutine[Any, Any, _T]) -> _T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        return asyncio.run_coroutine_threadsafe(work, self.loop).result()
 
-    async def _build(self) -> tuple[Door, Proxy, web.Server, Acceptor]:
-        door = Door()
-        proxy = Proxy(door)
+    async def _build(self) -> tuple[Admission, Proxy, web.Server, Acceptor]:
+        admission = Admission()
+        proxy = Proxy(admission)
         server = web.Server(proxy.handle, handler_cancellation=True)
-        return door, proxy, server, Acceptor(server)
+        return admission, proxy, server, Acceptor(server)
 
     async def _move_to(self, address: tuple[str, int] | None) -> None:
         await self.acceptor.stop_listening()
@@ -65,7 +65,7 @@ class Listener:
     async def _set(self, backend: Backend | None, refusal: str | None = None) -> None:
         if backend:
             self.proxy.quarantine.judge()
-        self.door.set(backend, refusal)
+        self.admission.set(backend, refusal)
 
     async def _shut_down(self) -> None:
         await self.acceptor.stop_listening()

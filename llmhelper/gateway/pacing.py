@@ -11,27 +11,33 @@ import sys
 from typing import Any
 
 _PAUSE_S = 0.05
+_PAUSES_FOR_SEVERAL = 2
 # The first chunks are never held, and neither is a stream that would not fill a pause with two.
-_FIRST_CHUNKS, _SLOWEST_GAP_S = 6, _PAUSE_S / 2
+_FIRST_CHUNKS = 4
 _HELD_BYTES = 32768
 
 
 class Pacer:
+    _streams = 0
+
     def __init__(self, transport: asyncio.BaseTransport | None) -> None:
         self._loop = asyncio.get_running_loop()
         self._socket: Any = transport.get_extra_info("socket") if transport and sys.platform == "linux" else None
         self._chunks, self._last_at = 0, 0.0
         self._timer: asyncio.TimerHandle | None = None
+        Pacer._streams += 1
 
     def passed_on(self, chunk: bytes) -> None:
         now, events = self._loop.time(), chunk.count(b"\n\n")
-        is_fast = now - self._last_at < events * _SLOWEST_GAP_S
+        pause_s = _PAUSE_S * (_PAUSES_FOR_SEVERAL if Pacer._streams > 1 else 1)
+        is_fast = now - self._last_at < events * pause_s / 2
         self._chunks, self._last_at = self._chunks + 1, now
         if is_fast and self._socket and self._chunks > _FIRST_CHUNKS and not self._timer:
             self._wake_at(_HELD_BYTES)
-            self._timer = self._loop.call_later(_PAUSE_S, self._resume)
+            self._timer = self._loop.call_at((now // pause_s + 1) * pause_s, self._resume)  # with all other streams
 
     def close(self) -> None:
+        Pacer._streams -= 1
         if self._timer:
             self._timer.cancel()
 

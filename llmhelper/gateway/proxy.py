@@ -4,37 +4,37 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
+from urllib.parse import urlsplit
 
 from aiohttp import web
 
+from llmhelper.engine.managed.lease import Lease
 from llmhelper.errors import LlmhelperError
 from llmhelper.gateway import limits
-from llmhelper.gateway.admission import Bodies, Keys, check_headers, invalid_key
-from llmhelper.gateway.asking import key_in, takes_slot
+from llmhelper.gateway.admission import Admission, Backend
+from llmhelper.gateway.checks import Bodies, Keys, check_headers, invalid_key, key_in
 from llmhelper.gateway.connections import connection_of
-from llmhelper.gateway.door import Backend, Door
 from llmhelper.gateway.limits import TurnedAwayError
 from llmhelper.gateway.paths import RequestPath, read_path
 from llmhelper.gateway.quarantine import Quarantine, fingerprint_of
 from llmhelper.gateway.relay import Exchange, Relay, ResendError
+from llmhelper.gateway.reply import Reply
 from llmhelper.gateway.screening import BodySize, screen
-from llmhelper.gateway.seating import GoneError, Job
-from llmhelper.gateway.steering import Passage, Steering
+from llmhelper.prompts.request import understand
+from llmhelper.prompts.routes import takes_slot
 from llmhelper.units import KIB, MIB
 
-# Requests that are parsed and wait for a slot. Later ones wait as bytes.
-_STEERED_AT_ONCE = 16
 _KEYLESS_AT_ONCE = 16
 _ATTEMPTS = 3
 _READING_METHODS = ("GET", "HEAD", "OPTIONS")
-# A larger body is screened on a thread, so that streams go on meanwhile.
-_SCREENED_IN_LINE = 256 * KIB
+_HANDLED_IN_LINE = 256 * KIB
 # Text beyond this many bytes for each token of the context is unlikely to fit. The server takes 35 times a text's
 # size to find that out, so such requests go to it one at a time.
 _LIKELY_BYTES_PER_TOKEN = 8
 
+_T = TypeVar("_T")
 Tap = Callable[[str, bytes], None]
 
 _log = logging.getLogger(__name__)
@@ -46,6 +46,28 @@ class Rules:
 
     keys: Keys
     context: int
+    api_prefix: str = ""
+    ping_s: float = -1
+    """The server's --sse-ping-interval."""
+    cors_origins: str = "*"
+
+    def cors_headers(self, request: web.BaseRequest) -> dict[str, str]:
+        """What lets a web page read the gateway's own answer, if the server would let it read the server's."""
+        origin, allowed = request.headers.get("Origin", ""), self.cors_origins
+        with contextlib.suppress(ValueError):
+            is_local = allowed == "localhost" and urlsplit(origin).hostname in ("localhost", "127.0.0.1", "::1")
+            if origin and origin.isascii() and (is_local or allowed in ("*", origin)):
+                return {"Access-Control-Allow-Origin": origin}
+        return {}
+
+
+@dataclass
+class _Arrival:
+    request: web.BaseRequest
+    path: RequestPath
+    body: bytes
+    reply: Reply
+    screened: tuple[Rules, BodySize] | None = None
 
 
 # For `warmup record`, which leaves the judging to the server behind it.
@@ -55,19 +77,15 @@ _OPEN_RULES = Rules(Keys(), context=MIB)
 class Proxy:
     """Make it on the event loop that will run it."""
 
-    def __init__(self, door: Door) -> None:
-        self._door, self._relay, self._bodies = door, Relay(), Bodies()
+    def __init__(self, admission: Admission) -> None:
+        self._admission, self._relay, self._bodies = admission, Relay(), Bodies()
         self.rules, self.quarantine = _OPEN_RULES, Quarantine()
-        self._workers = ThreadPoolExecutor(_STEERED_AT_ONCE)
-        self._keyless, self._screening = asyncio.Semaphore(_KEYLESS_AT_ONCE), asyncio.Lock()
+        self._keyless, self._large_body = asyncio.Semaphore(_KEYLESS_AT_ONCE), asyncio.Lock()
         self._overlong = asyncio.Lock()
-        self.unsteered = 0
-        """Requests that wait for a worker or a slot."""
         self.taps: list[Tap] = []
         """Each is shown the route and body of every request that the server accepts."""
 
     async def close(self) -> None:
-        self._workers.shutdown(wait=False, cancel_futures=True)
         await self._relay.close()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -78,7 +96,7 @@ class Proxy:
             response = await (self._serve(request, path) if has_key else self._serve_keyless(request, path))
         except TurnedAwayError as refusal:
             _log.debug("A request was refused with %d: %s", refusal.status, refusal.message, exc_info=True)
-            response = _response_for(refusal, request)
+            response = _response_for(refusal, self.rules.cors_headers(request))
         except Exception:
             _log.exception("The gateway failed on a request.")
             raise
@@ -88,7 +106,7 @@ class Proxy:
 
     async def _serve_keyless(self, request: web.BaseRequest, path: RequestPath) -> web.StreamResponse:
         """Which routes are open depends on the build, so the server is asked. It is sent no body."""
-        if request.method not in _READING_METHODS or (self._door.backend is None and not _is_open(request, path)):
+        if request.method not in _READING_METHODS or (self._admission.backend is None and not _is_open(request, path)):
             raise invalid_key()
         try:
             async with asyncio.timeout(limits.KEYLESS_S), contextlib.nullcontext() if path.is_probe else self._keyless:
@@ -100,10 +118,10 @@ class Proxy:
 
     async def _pass_on_now(self, request: web.BaseRequest, path: RequestPath) -> web.StreamResponse:
         """Without holding it, and without making a switch wait for it."""
-        backend = self._door.backend
+        backend = self._admission.backend
         with contextlib.suppress(ResendError):
             if backend and backend.origin:
-                return await self._relay.carry(Exchange(request, path), backend)
+                return await self._relay.carry(Exchange(request, path, Reply(request)), backend)
         if _is_open(request, path):
             raise TurnedAwayError(503, "Loading model")
         raise invalid_key()
@@ -116,91 +134,98 @@ class Proxy:
         if "/slots/" in path.path and request.method not in _READING_METHODS:
             raise TurnedAwayError(403, "Slots are llmhelper's to manage. Use `llmhelper slots`.")
         async with self._bodies.of(request) as body:
-            arrived_at = asyncio.get_running_loop().time()
-            for _ in range(_ATTEMPTS):
-                backend = await self._door.enter(arrived_at)
-                try:
-                    return await self._deliver(request, path, body, backend, arrived_at)
-                except (ResendError, GoneError, LlmhelperError):
-                    _log.debug("A request did not get through to the server.", exc_info=True)
-                finally:
-                    self._door.leave()
-                if not await self._door.closes_on(backend):
-                    break
+            rules, route = self.rules, path.route(self.rules.api_prefix) or ""
+            arrival = _Arrival(request, path, body, Reply(request, route))
+            # A refusal waits until the request's server is known, which may be another than these rules'.
+            with contextlib.suppress(TurnedAwayError):
+                arrival.screened = rules, await self._screened(arrival, route)
+                arrival.reply.keep_alive(arrival.screened[1].options, rules.ping_s, rules.cors_headers(request))
+            try:
+                return await self._serve_when_ready(arrival)
+            except TurnedAwayError as refusal:
+                if not arrival.reply.is_open:
+                    raise
+                await arrival.reply.fail(refusal.status, refusal.as_json().encode())
+                return arrival.reply.response
+            finally:
+                arrival.reply.stop_pinging()
+
+    async def _serve_when_ready(self, arrival: _Arrival) -> web.StreamResponse:
+        arrived_at = asyncio.get_running_loop().time()
+        for _ in range(_ATTEMPTS):
+            backend = await self._admission.enter(arrived_at)
+            try:
+                return await self._deliver(arrival, backend)
+            except (ResendError, LlmhelperError):
+                _log.debug("A request did not get through to the server.", exc_info=True)
+            finally:
+                self._admission.leave()
+            if not await self._admission.closes_on(backend):
+                break
         raise TurnedAwayError(502, "llama-server cannot be reached. See `llmhelper status`.")
 
-    async def _deliver(
-        self, request: web.BaseRequest, path: RequestPath, body: bytes, backend: Backend, arrived_at: float
-    ) -> web.StreamResponse:
+    async def _deliver(self, arrival: _Arrival, backend: Backend) -> web.StreamResponse:
+        request, path, body = arrival.request, arrival.path, arrival.body
         if not self.rules.keys.admit(request):  # they may have changed while it was held
             raise invalid_key()
         # The server reads its prefix as a regular expression, and would take other paths for it.
         if (route := path.route(backend.api_prefix)) is None:
             raise TurnedAwayError(404, "File Not Found")
-        size = await self._screened(request, route, body)
+        is_screened = arrival.screened and arrival.screened[0] is self.rules
+        size = arrival.screened[1] if arrival.screened and is_screened else await self._screened(arrival, route)
         if backend.origin is None:
             self._show(route, body)
             raise TurnedAwayError(400, "llmhelper is recording this request. No server runs to answer it.")
-        is_overlong = size.text_bytes > max(_SCREENED_IN_LINE, _LIKELY_BYTES_PER_TOKEN * self.rules.context)
+        is_overlong = size.text_bytes > max(_HANDLED_IN_LINE, _LIKELY_BYTES_PER_TOKEN * self.rules.context)
         async with self._overlong if is_overlong else contextlib.nullcontext():
             self.quarantine.check(fingerprint := fingerprint_of(path.path, body))
-            passage = Passage(body)
-            if backend.steering and request.method == "POST" and takes_slot(route):
-                job = Job(arrived_at=arrived_at, json_values=size.values)
-                job.on_broken_off = lambda: self.quarantine.note_suspect(fingerprint, was_running=bool(job.trail))
-                passage = await self._steered(backend.steering, job, route, body, key_in(request.headers))
-            exchange = Exchange(request, path, passage.body, lambda: self._show(route, body))
-            return await self._relayed(exchange, backend, passage, fingerprint if body else None)
+            lease = Lease(body)
+            if backend.manager and request.method == "POST" and takes_slot(route):
+                lease = await backend.manager.lease(
+                    await self._off_loop(body, lambda: understand(route, body, size.values, size.options)),
+                    key_in(request.headers),
+                    request.remote or "",
+                    arrival.reply.report_progress,
+                    lambda was_rendered: self.quarantine.note_suspect(fingerprint, was_running=was_rendered),
+                )
+            exchange = Exchange(request, path, arrival.reply, lease, lambda: self._show(route, body))
+            return await self._relayed(exchange, backend, fingerprint if body else None)
 
-    async def _screened(self, request: web.BaseRequest, route: str, body: bytes) -> BodySize:
-        is_form = request.headers.get("Content-Type", "").lower().startswith("multipart/form-data")
-        if len(body) <= _SCREENED_IN_LINE:
-            return screen(route, body, self.rules.context, is_form=is_form)
-        async with self._screening:
-            return await asyncio.to_thread(screen, route, body, self.rules.context, is_form=is_form)
+    async def _screened(self, arrival: _Arrival, route: str) -> BodySize:
+        body, context = arrival.body, self.rules.context
+        is_form = arrival.request.headers.get("Content-Type", "").lower().startswith("multipart/form-data")
+        return await self._off_loop(body, lambda: screen(route, body, context, is_form=is_form))
 
-    async def _relayed(
-        self, exchange: Exchange, backend: Backend, passage: Passage, fingerprint: str | None
-    ) -> web.StreamResponse:
+    async def _off_loop(self, body: bytes, work: Callable[[], _T]) -> _T:
+        """Work on a large body runs on a thread, so that streams go on meanwhile."""
+        if len(body) <= _HANDLED_IN_LINE:
+            return work()
+        async with self._large_body:
+            return await asyncio.to_thread(work)
+
+    async def _relayed(self, exchange: Exchange, backend: Backend, fingerprint: str | None) -> web.StreamResponse:
+        def was_running() -> bool:
+            return exchange.has_headers or exchange.lease.is_running()
+
         try:
             return await self._relay.carry(exchange, backend)
         except asyncio.CancelledError:
-            if fingerprint and not (exchange.has_reply or passage.is_running()):
+            if fingerprint and not was_running():
                 self.quarantine.note_suspect(fingerprint, was_running=False)  # the server may go on parsing it
             raise
         finally:
             if fingerprint and exchange.server_broke_off:
-                self.quarantine.note_suspect(fingerprint, was_running=exchange.has_reply or passage.is_running())
-            passage.end(exchange.answered)
+                self.quarantine.note_suspect(fingerprint, was_running=was_running())
 
     def _show(self, route: str, body: bytes) -> None:
         for tap in list(self.taps):
             tap(route, body)
-
-    async def _steered(self, steering: Steering, job: Job, route: str, body: bytes, key: str) -> Passage:
-        def give_up(done: Future[Passage]) -> None:
-            if not (done.cancelled() or done.exception()):
-                done.result().end(False)
-
-        future = self._workers.submit(steering.admit, job, route, body, key)
-        self.unsteered += 1
-        try:
-            return await asyncio.wrap_future(future)
-        except asyncio.CancelledError:
-            steering.cancel(job)
-            future.add_done_callback(give_up)
-            raise
-        finally:
-            self.unsteered -= 1
 
 
 def _is_open(request: web.BaseRequest, path: RequestPath) -> bool:
     return request.method == "OPTIONS" or (request.method in _READING_METHODS and path.may_be_open)
 
 
-def _response_for(refusal: TurnedAwayError, request: web.BaseRequest) -> web.Response:
-    headers = {"Retry-After": "5"} if refusal.status == 503 else {}
-    # Without this a web page could not read why it was refused.
-    if (origin := request.headers.get("Origin", "")).isascii() and origin:
-        headers["Access-Control-Allow-Origin"] = origin
-    return web.json_response(text=refusal.as_json(), status=refusal.status, headers=headers)
+def _response_for(refusal: TurnedAwayError, headers: dict[str, str]) -> web.Response:
+    retry = {"Retry-After": "5"} if refusal.status == 503 else {}
+    return web.json_response(text=refusal.as_json(), status=refusal.status, headers=headers | retry)

@@ -4,10 +4,10 @@ import json
 import threading
 import time
 
-from llmhelper.cache.conversion import MALFORMED, Json
-from llmhelper.cache.dialects import Dialect
-from llmhelper.cache.prompts import SETTINGS
-from llmhelper.gateway.asking import dialect_at
+from llmhelper.prompts.conversion import MALFORMED, Json
+from llmhelper.prompts.dialects import Dialect
+from llmhelper.prompts.prompt import SETTINGS
+from llmhelper.prompts.routes import dialect_at
 
 # Some clients ask for a chat's title first, in a small request with no tools.
 _GRACE_S = 5

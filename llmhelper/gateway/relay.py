@@ -1,24 +1,30 @@
-"""Carry one request to the server and its answer back, unchanged and as it comes."""
+"""Carry one request to the server and its answer back, as it comes."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from llmhelper.gateway import limits
-from llmhelper.gateway.door import Backend
+from llmhelper.engine.managed.lease import Lease
+from llmhelper.gateway.admission import Backend
 from llmhelper.gateway.limits import TurnedAwayError
 from llmhelper.gateway.pacing import Pacer
 from llmhelper.gateway.paths import RequestPath
+from llmhelper.gateway.recount import Recount
+from llmhelper.gateway.reply import Reply
+from llmhelper.prompts.dialects import MESSAGES
 from llmhelper.shortage import is_shortage, warn_of
 
 _HOP_BY_HOP = frozenset(
     ("connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "trailer", "transfer-encoding")
 ) | {"upgrade", "expect"}
+_STALLED_S = 0.05
+# What a reply that is not streamed holds besides the answer, and what a token of that takes.
+_ENVELOPE_BYTES, _BYTES_PER_TOKEN = 700, 4
 
 
 class ResendError(Exception):
@@ -31,12 +37,13 @@ class Exchange:
 
     request: web.BaseRequest
     path: RequestPath
-    body: bytes = b""
+    reply: Reply
+    lease: Lease = field(default_factory=lambda: Lease(b""))
     on_accepted: Callable[[], None] = lambda: None
-    has_reply: bool = False
-    """The server's headers have come."""
-    answered: bool | None = None
-    """True once the server has begun to answer, and False if it refused or was not reached."""
+    has_headers: bool = False
+    """The server's have come."""
+    answer_tokens: int = 0
+    """An estimate."""
     server_broke_off: bool = False
 
 
@@ -58,65 +65,79 @@ class Relay:
 
     async def carry(self, exchange: Exchange, backend: Backend) -> web.StreamResponse:
         """If the client hangs up this is cancelled, which closes the connection, which stops the server's work."""
-        request, response = exchange.request, web.StreamResponse()
-        url = URL(f"{backend.origin}{exchange.path.for_server}", encoded=True)
-        headers = [(name, value) for name, value in _end_to_end(request.headers) if name.lower() != "content-length"]
+        request, reply, lease = exchange.request, exchange.reply, exchange.lease
         try:
+            url = URL(f"{backend.origin}{exchange.path.for_server}", encoded=True)
+            headers = _end_to_end(request.headers, "content-length")
             async with self._session.request(
-                request.method, url, headers=headers, data=exchange.body or None, allow_redirects=False
+                request.method, url, headers=headers, data=lease.body or None, allow_redirects=False
             ) as upstream:
-                await _pass_on(exchange, backend, upstream, response)
-            return response
+                await _pass_on(exchange, backend, upstream)
+            return reply.response
         except aiohttp.ClientConnectorError as error:
-            exchange.answered = False
+            lease.finish(was_refused=True)
             if is_shortage(error):
                 warn_of(error, "A request was refused")
                 raise TurnedAwayError(503, "The gateway has too many open files.") from None
             raise ResendError from None
         except ResendError:
-            if not response.prepared:
+            if not reply.has_answer:
                 raise
         except (aiohttp.ClientError, ConnectionError):
             exchange.server_broke_off = True
-            if not response.prepared and backend.weights and backend.weights.may_have_crashed_it():
+            if not reply.has_answer and backend.weights and backend.weights.may_have_crashed_it():
                 raise ResendError from None
-            if not response.prepared:
+            if not reply.has_answer:
                 raise TurnedAwayError(502, "llama-server broke off its answer. See `llmhelper status`.") from None
+        finally:
+            lease.abandon(exchange.answer_tokens)
         if request.transport:  # a clean end would pass half an answer for a whole one
             request.transport.close()
-        return response
+        return reply.response
 
 
-async def _pass_on(
-    exchange: Exchange, backend: Backend, upstream: aiohttp.ClientResponse, response: web.StreamResponse
-) -> None:
-    exchange.has_reply, exchange.answered = True, None if upstream.ok else False
-    if exchange.body and await backend.has_torn_weights():
+async def _pass_on(exchange: Exchange, backend: Backend, upstream: aiohttp.ClientResponse) -> None:
+    reply, lease, exchange.has_headers = exchange.reply, exchange.lease, True
+    is_stream = upstream.content_length is None
+    if not (is_stream and upstream.ok):  # the server is done, however slowly the client reads
+        answer_tokens = max(0, (upstream.content_length or 0) - _ENVELOPE_BYTES) // _BYTES_PER_TOKEN
+        lease.finish(was_refused=not upstream.ok, answer_tokens=answer_tokens)
+    if lease.body and await backend.has_torn_weights():
         raise ResendError
     if upstream.ok:
         exchange.on_accepted()
-    response.set_status(upstream.status, upstream.reason)
-    response.headers.extend(_end_to_end(upstream.headers))
-    await _send(exchange.request, response, b"")
+    elif reply.is_open:
+        await reply.fail(upstream.status, await upstream.read())
+        return
+    recount = None
+    if upstream.ok and (lease.prefilled or reply.has_announced):
+        is_anthropic = reply.dialect is MESSAGES
+        recount = Recount(
+            lease.prefilled, lease.prefill_s, is_anthropic=is_anthropic, has_announced=reply.has_announced
+        )
+    await reply.begin(
+        upstream.status, upstream.reason, _end_to_end(upstream.headers, "content-length" if recount else "")
+    )
     with contextlib.closing(Pacer(upstream.connection and upstream.connection.transport)) as pacer:
         async for chunk in upstream.content.iter_any():
-            if exchange.body and "Content-Length" not in upstream.headers and await backend.has_torn_weights():
+            if is_stream and lease.body and await backend.has_torn_weights():
                 raise ResendError
-            exchange.answered = upstream.ok
-            await _send(exchange.request, response, chunk)
+            exchange.answer_tokens += chunk.count(b"\n\n")
+            await _write(exchange, recount.feed(chunk) if recount else chunk)
             pacer.passed_on(chunk)
+    lease.finish(answer_tokens=exchange.answer_tokens)
+    if recount:
+        await _write(exchange, recount.feed(b""))
 
 
-async def _send(request: web.BaseRequest, response: web.StreamResponse, chunk: bytes) -> None:
-    """The first call sends the headers. A client that has stopped reading is treated as one that has hung up."""
+async def _write(exchange: Exchange, chunk: bytes) -> None:
+    """The server finishes an answer whether or not it is read, so a slow client must not keep its slot."""
+    stalled = asyncio.get_running_loop().call_later(_STALLED_S, exchange.lease.abandon, exchange.answer_tokens)
     try:
-        async with asyncio.timeout(limits.SEND_S):
-            await (response.write(chunk) if response.prepared else response.prepare(request))
-    except (TimeoutError, ConnectionError):
-        if request.transport:
-            request.transport.abort()
-        raise asyncio.CancelledError from None
+        await exchange.reply.write(chunk)
+    finally:
+        stalled.cancel()
 
 
-def _end_to_end(headers: Mapping[str, str]) -> list[tuple[str, str]]:
-    return [(name, value) for name, value in headers.items() if name.lower() not in _HOP_BY_HOP]
+def _end_to_end(headers: Mapping[str, str], outdated: str) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in headers.items() if name.lower() not in (*_HOP_BY_HOP, outdated)]

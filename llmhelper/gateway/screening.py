@@ -3,11 +3,13 @@
 import contextlib
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from llmhelper.gateway import limits
-from llmhelper.gateway.asking import takes_slot
 from llmhelper.gateway.limits import TurnedAwayError
+from llmhelper.prompts.request import OPTIONS
+from llmhelper.prompts.routes import BATCHES, UPLOADS, takes_slot
 from llmhelper.units import format_size
 
 # A string need not be closed, or each of its escaped quotes would begin another search to the body's end.
@@ -32,8 +34,8 @@ _TEXT_KEYS = frozenset(
 _MEDIA_KEYS = frozenset(b"url image_url data file_data multimodal_data encrypted_content signature".split())
 # The server parses these strings in turn: a tool call's JSON, a grammar, and a regular expression.
 _NESTED_SYNTAX = {b"arguments": _IN_JSON, b"grammar": _IN_GRAMMAR, b"pattern": _IN_PATTERN}
-_BATCH_ROUTES = re.compile(r"(/v1)?/(embeddings?|rerank(ing)?)")
-_UPLOAD_ROUTES = re.compile(r"(/v1)?/audio/transcriptions")
+_OPTIONS = frozenset(key.encode() for key in OPTIONS)
+_SIMPLE_VALUE = re.compile(rb"\s*+(true|false|null|\[\s*+\]|-?(?:0|[1-9]\d{0,8})(?:\.\d{1,9})?)\s*+[,}]")
 
 
 @dataclass
@@ -42,6 +44,8 @@ class BodySize:
     """About as many as parsing it would make."""
     text_bytes: int = 0
     longest_text_bytes: int = 0
+    options: dict[str, Any] = field(default_factory=dict)
+    """The body's values for `OPTIONS`. One that is not simple stands as "other"."""
 
 
 def screen(route: str, body: bytes, context: int, *, is_form: bool = False) -> BodySize:
@@ -49,10 +53,10 @@ def screen(route: str, body: bytes, context: int, *, is_form: bool = False) -> B
     for_context = max(limits.LEAST_TEXT_BYTES, limits.TEXT_BYTES_PER_TOKEN * context)
     for_any_route = max(for_context, limits.LEAST_UNSLOTTED_TEXT_BYTES)
     if is_form:  # the server turns its fields into strings
-        size = BodySize() if _UPLOAD_ROUTES.fullmatch(route) else BodySize(0, len(body), len(body))
+        size = BodySize() if UPLOADS.fullmatch(route) else BodySize(0, len(body), len(body))
     else:
         size = _Scan(body, limits.MOST_VALUES + context, for_any_route).measure()
-    text = size.longest_text_bytes if _BATCH_ROUTES.fullmatch(route) else size.text_bytes
+    text = size.longest_text_bytes if BATCHES.fullmatch(route) else size.text_bytes
     if takes_slot(route) and route != "/infill" and text > for_context:  # the server cuts an infill down itself
         raise TurnedAwayError(
             400,
@@ -83,6 +87,9 @@ class _Scan:
             if is_key:
                 key = _decoded(token[1]) if token.end(1) - start <= _LONGEST_KEY else b""
                 top_key = key if depth == 1 else top_key
+                if depth == 1 and key in _OPTIONS:
+                    value = _SIMPLE_VALUE.match(body, end)
+                    size.options[key.decode()] = json.loads(value[1]) if value else "other"
             self._step(depth)
             if depth <= 0:
                 return size

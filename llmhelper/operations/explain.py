@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from llmhelper.cache.bodies import load_chat
-from llmhelper.cache.explaining import Excerpt, Explanation
+from llmhelper.diagnose.explaining import Excerpt, Explanation
 from llmhelper.progress import Progress
+from llmhelper.prompts.bodies import load_chat
 from llmhelper.supervisor.client import ManagedServer
 
 

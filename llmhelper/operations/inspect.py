@@ -9,8 +9,6 @@ from llmhelper.builds.build import Build
 from llmhelper.builds.configuration import with_implied_arguments
 from llmhelper.builds.obtain import Supplier
 from llmhelper.builds.offer import TESTED_BUILD
-from llmhelper.cache.habits import Habit, habit_named, habit_names
-from llmhelper.cache.identity import files_named_by
 from llmhelper.digests import digest_of, remembered
 from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.home import Home
@@ -27,8 +25,10 @@ from llmhelper.profile.catalog import find_profile
 from llmhelper.profile.loader import load_profile, profile_of
 from llmhelper.profile.schema import Profile
 from llmhelper.progress import Progress
+from llmhelper.prompts.habits import Habit, habit_named, habit_names
 from llmhelper.server.environment import server_environment
 from llmhelper.server.renderer import rendering
+from llmhelper.snapshots.identity import files_named_by
 from llmhelper.supervisor.client import ManagedServer
 from llmhelper.units import MIB, parse_count
 

@@ -12,10 +12,7 @@ from llmhelper.builds.build import Build
 from llmhelper.builds.configuration import with_implied_arguments
 from llmhelper.builds.obtain import Supplier
 from llmhelper.builds.sizing import ask_sizes
-from llmhelper.cache.bodies import Body, load_bodies
-from llmhelper.cache.identity import files_named_by, identify
-from llmhelper.cache.setup import CacheSetup
-from llmhelper.cache.store import WRITES_VARIABLE, SnapshotStore, configured_limit
+from llmhelper.engine.setup import CacheSetup
 from llmhelper.files import locked
 from llmhelper.hardware.device import Device
 from llmhelper.home import Home
@@ -30,9 +27,12 @@ from llmhelper.profile.catalog import find_profile
 from llmhelper.profile.loader import load_profile
 from llmhelper.profile.schema import Profile
 from llmhelper.progress import Progress
+from llmhelper.prompts.bodies import Body, load_bodies
 from llmhelper.server.address import is_loopback, url_of
 from llmhelper.server.environment import server_environment
 from llmhelper.server.keys import api_keys
+from llmhelper.snapshots.identity import files_named_by, identify
+from llmhelper.snapshots.store import WRITES_VARIABLE, SnapshotStore, configured_limit
 from llmhelper.status import Status
 from llmhelper.supervisor.client import ManagedServer
 from llmhelper.supervisor.launch import Launch

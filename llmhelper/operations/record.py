@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from llmhelper.cache.conversion import Json
-from llmhelper.cache.dialects import dialect_of
 from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.files import replacing
 from llmhelper.progress import Progress
+from llmhelper.prompts.conversion import Json
+from llmhelper.prompts.dialects import dialect_of
 from llmhelper.server.address import LOOPBACK, check_can_listen, free_port, url_of
 from llmhelper.status import Status
 from llmhelper.supervisor.client import ManagedServer
@@ -42,7 +42,7 @@ def record(
 
 
 def _by_listening(status: Status, file: Path, port: int, timeout_s: float, progress: Progress) -> Recorded:
-    from llmhelper.gateway.door import Backend
+    from llmhelper.gateway.admission import Backend
     from llmhelper.gateway.listener import Listener
     from llmhelper.gateway.recording import Recorder
 
@@ -55,7 +55,7 @@ def _by_listening(status: Status, file: Path, port: int, timeout_s: float, progr
         listener.listen((LOOPBACK, port))
         progress(f"Point a client at {url_of(LOOPBACK, port, served.path if served else '')} and send a chat")
         recorded = _written(file, recorder.wait(timeout_s), timeout_s)
-        while listener.door.inside:
+        while listener.admission.inside:
             progress("Recorded. Passing on the rest of the answer")
             time.sleep(0.1)
         return recorded

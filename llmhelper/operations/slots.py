@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from llmhelper.cache.saves import Outcome, Save, Saves
-from llmhelper.cache.store import CONVERSATION_MARK, SnapshotStore, configured_limit
 from llmhelper.errors import BadInputError
 from llmhelper.home import Home, checked_name
 from llmhelper.profile.values import suggestion
 from llmhelper.progress import Progress
+from llmhelper.snapshots.saves import Outcome, Save, Saves
+from llmhelper.snapshots.store import CONVERSATION_MARK, SnapshotStore, configured_limit
 from llmhelper.supervisor.client import ManagedServer
 from llmhelper.units import parse_duration
 

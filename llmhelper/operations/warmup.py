@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from llmhelper.cache.baseline import Comparison, compare
-from llmhelper.cache.bodies import Body, load_bodies
-from llmhelper.cache.remote import warm_remote
+from llmhelper.diagnose.baseline import Comparison, compare
+from llmhelper.engine.remote import warm_remote
 from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.operations.prepare import warmup_bodies
 from llmhelper.profile.loader import load_profile
 from llmhelper.progress import Progress
+from llmhelper.prompts.bodies import Body, load_bodies
 from llmhelper.server.address import checked_url
 from llmhelper.server.api import RefusedError, ServerApi
 from llmhelper.server.keys import KEY_VARIABLE, api_keys, key_from_environment

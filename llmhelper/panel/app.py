@@ -18,7 +18,7 @@ from textual.widgets import Footer
 from llmhelper.errors import LlmhelperError
 from llmhelper.operations.profiles import Listed, profiles_near
 from llmhelper.operations.watch import Reading, take_reading
-from llmhelper.panel import boxes, drawing, errands
+from llmhelper.panel import actions, boxes, drawing
 from llmhelper.panel.dialogs import Confirmation, ProfileChoice
 from llmhelper.status import Status
 from llmhelper.supervisor.client import ManagedServer
@@ -87,7 +87,7 @@ class Panel(App[None]):
         self._server, self._read = server, read
         self.reading = Reading(Status(server.name))
         self._span, self._chart_columns = 0, 60
-        self._errand: tuple[str, float | None] | None = None
+        self._running_action: tuple[str, float | None] | None = None
         self._wake, self._is_closed = threading.Event(), False
         self.register_theme(_THEME)
         self.theme = _THEME.name
@@ -125,22 +125,22 @@ class Panel(App[None]):
         self.toggle_class("reading-log")
 
     def action_warm(self) -> None:
-        self._begin("Warming", errands.warm)
+        self._begin("Warming", actions.warm)
 
     def action_save(self) -> None:
-        self._begin_with_consent("Save the slots?", "Saving the slots", errands.save, only_pauses=True)
+        self._begin_with_consent("Save the slots?", "Saving the slots", actions.save, only_pauses=True)
 
     def action_restart(self) -> None:
-        self._begin_with_consent("Restart the server?", "Restarting", errands.restart)
+        self._begin_with_consent("Restart the server?", "Restarting", actions.restart)
 
     def action_stop(self) -> None:
         if self.reading.status.running:
-            self._ask("Stop the server?", self._who_is_there() or "Clients will be refused.", "Stopping", errands.stop)
+            self._ask("Stop the server?", self._who_is_there() or "Clients will be refused.", "Stopping", actions.stop)
 
     def action_choose_profile(self) -> None:
         def switch(chosen: Listed | None) -> None:
             if chosen:
-                self._begin_with_consent(f"Switch to {chosen.name}?", "Switching", errands.switching_to(chosen.path))
+                self._begin_with_consent(f"Switch to {chosen.name}?", "Switching", actions.switching_to(chosen.path))
 
         def list_profiles() -> None:
             found = profiles_near(self._server.home, self.reading.status.profile_path)
@@ -161,34 +161,34 @@ class Panel(App[None]):
             return "A client has used it in the last five minutes."
         return None
 
-    def _begin_with_consent(self, question: str, doing: str, errand: errands.Errand, only_pauses: bool = False) -> None:
+    def _begin_with_consent(self, question: str, doing: str, action: actions.Action, only_pauses: bool = False) -> None:
         if who := self._who_is_there(only_running=only_pauses):
-            self._ask(question, who, doing, errand)
+            self._ask(question, who, doing, action)
         else:
-            self._begin(doing, errand)
+            self._begin(doing, action)
 
-    def _ask(self, question: str, consequence: str, doing: str, errand: errands.Errand) -> None:
-        self.push_screen(Confirmation(question, consequence), lambda yes: self._begin(doing, errand) if yes else None)
+    def _ask(self, question: str, consequence: str, doing: str, action: actions.Action) -> None:
+        self.push_screen(Confirmation(question, consequence), lambda yes: self._begin(doing, action) if yes else None)
 
-    def _begin(self, doing: str, errand: errands.Errand) -> None:
+    def _begin(self, doing: str, action: actions.Action) -> None:
         # A stop is the way out of a start that takes too long.
-        if self._errand and errand is not errands.stop:
-            self.notify(f"Still busy: {printable(self._errand[0])}.", severity="warning", markup=False)
+        if self._running_action and action is not actions.stop:
+            self.notify(f"Still busy: {printable(self._running_action[0])}.", severity="warning", markup=False)
             return
-        self._errand = doing, None
+        self._running_action = doing, None
         self._show(self.reading)
-        threading.Thread(target=self._run_errand, args=(errand,), daemon=True).start()
+        threading.Thread(target=self._carry_out, args=(action,), daemon=True).start()
 
-    def _run_errand(self, errand: errands.Errand) -> None:
+    def _carry_out(self, action: actions.Action) -> None:
         def progress(activity: str, fraction: float | None = None) -> None:
-            self._errand = activity, fraction
+            self._running_action = activity, fraction
 
         try:
-            self._soon(self.notify, printable(errand(self._server, progress)), markup=False)
+            self._soon(self.notify, printable(action(self._server, progress)), markup=False)
         except (LlmhelperError, OSError) as error:
             self._soon(self.notify, printable(_told(error)), severity="error", timeout=15, markup=False)
         finally:
-            self._errand = None
+            self._running_action = None
             self._wake.set()
 
     def _keep_reading(self) -> None:
@@ -207,8 +207,8 @@ class Panel(App[None]):
 
     def _show(self, reading: Reading) -> None:
         self.reading, status = reading, reading.status
-        if errand := self._errand:
-            reading = replace(reading, status=replace(status, activity=errand[0], activity_fraction=errand[1]))
+        if action := self._running_action:
+            reading = replace(reading, status=replace(status, activity=action[0], activity_fraction=action[1]))
         budget = f"of {format_size(status.memory.budget_mib << 20)}" if status.memory and status.running else ""
         subtitles = {"reuse": boxes.reuse_note(status), "slots": boxes.slots_note(status), "memory": budget}
         for box in self.screen_stack[0].query(Box) if self.screen_stack else ():

@@ -1,9 +1,10 @@
 """The command line for one server, and what its flags mean for warming."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from llmhelper.builds.build import FIXED_CHECKPOINT_GAP, Build
+from llmhelper.builds.abilities import FIXED_CHECKPOINT_GAP, Abilities
+from llmhelper.builds.build import Build
 from llmhelper.builds.sizing import Sizes
 from llmhelper.models.model import Companions, Model
 from llmhelper.plan import flags
@@ -46,6 +47,7 @@ class Plan:
     steered: bool = False
     """The gateway manages the slots, and has the cache's memory."""
     restore_keeps_checkpoints: bool = True
+    abilities: Abilities = field(default_factory=Abilities)
 
     @property
     def cache_is_complete(self) -> bool:
@@ -89,8 +91,8 @@ class Plan:
 
 
 def demand_of(profile: Profile, build: Build, model: Model, companions: Companions) -> Demand:
-    footprint = footprint_of(profile, model.shape, saves_one_window=build.is_frugal)
-    return Demand(model, companions, footprint, _context(profile, model), evicts_before_saving=build.is_frugal)
+    footprint = footprint_of(profile, model.shape, build.abilities.saves_one_window)
+    return Demand(model, companions, footprint, _context(profile, model), build.abilities.evicts_before_saving)
 
 
 def make_plan(
@@ -101,12 +103,12 @@ def make_plan(
     demand, layout = _settle(profile, room, build, demand, sizer)
     if not layout.fits:
         raise refusal(profile, room, demand, layout)
-    split_kv = not has_flag(profile.args, "-kvu", "--kv-unified")
+    split_kv, abilities = not has_flag(profile.args, "-kvu", "--kv-unified"), build.abilities
     in_the_way = obstacle(profile, build, demand, has_store) if profile.gateway else None
     steered = profile.gateway and not in_the_way
     unsteered = [f"The gateway passes requests on and leaves the cache to the server: {in_the_way}."] * bool(in_the_way)
     copies_idle_slots = (
-        build.copies_idle_slots
+        abilities.copies_idle_slots
         and split_kv
         and not steered
         and layout.memory.cache_ram_mib > 0
@@ -127,13 +129,14 @@ def make_plan(
         checkpoints=layout.checkpoints,
         memory=layout.memory,
         footprint=demand.footprint,
-        checkpoint_gap=flags.min_step(profile) if build.has("--checkpoint-min-step") else FIXED_CHECKPOINT_GAP,
+        checkpoint_gap=flags.min_step(profile) if abilities.has_checkpoint_step else FIXED_CHECKPOINT_GAP,
         split_kv=split_kv,
         copies_idle_slots=copies_idle_slots,
-        pins_safely=steered or build.pins_bypass_host_cache or not layout.memory.cache_ram_mib,
+        pins_safely=steered or abilities.pins_bypass_host_cache or not layout.memory.cache_ram_mib,
         warnings=(*layout_warnings(profile, room, layout), *build.warnings, *_warnings(profile, build), *unsteered),
         steered=steered,
-        restore_keeps_checkpoints=not build.is_frugal,
+        restore_keeps_checkpoints=not abilities.restore_drops_checkpoints,
+        abilities=abilities,
     )
 
 

@@ -1,13 +1,9 @@
 """Whether the gateway can manage the slots itself. Where it cannot, it passes requests on and the server caches."""
 
 from llmhelper.builds.build import Build
-from llmhelper.builds.offer import TESTED_BUILD
 from llmhelper.plan.demand import Demand
 from llmhelper.profile.arguments import has_flag, value_of
 from llmhelper.profile.schema import Profile
-
-# The first build known to write version 4 of the slot file, whose windows can be restored as version 2's can.
-_LATER_FILE_BUILD = 11434
 
 
 def obstacle(profile: Profile, build: Build, demand: Demand, has_store: bool) -> str | None:
@@ -22,7 +18,7 @@ def obstacle(profile: Profile, build: Build, demand: Demand, has_store: bool) ->
         "with --swa-full a restored slot can change answers": footprint.swa_full,
         "this model has both a window and a state": window and footprint.shape.state_bytes,
         "this build's files for a sliding window are not known to restore": (
-            window and TESTED_BUILD < build.number < _LATER_FILE_BUILD
+            window and not build.abilities.restores_windows
         ),
         "with unified KV the server empties slots itself": has_flag(profile.args, "-kvu", "--kv-unified"),
         "--cache-reuse only approximates a prompt's state": value_of(arguments, "--cache-reuse") not in (None, "0"),

@@ -74,6 +74,14 @@ def value_of(arguments: Sequence[str], *flags: str) -> str | None:
     return values[-1] if values else None
 
 
+def number_after(arguments: Sequence[str], flag: str, default: float) -> float:
+    """A flag's value as a number. The server refuses to start with one that is none."""
+    try:
+        return float(value_of(arguments, flag) or default)
+    except ValueError:
+        return default
+
+
 def with_value(arguments: Sequence[str], flags: Sequence[str], value: str) -> tuple[str, ...]:
     """Every spelling of the flag gets this value. If there is none, the first is added."""
     if not has_flag(arguments[:-1], *flags):

@@ -1,14 +1,16 @@
 """llama-server's HTTP API, as far as llmhelper uses it."""
 
+import base64
 import contextlib
+import itertools
 import json
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
-
-import httpx
+from urllib.parse import quote, unquote, urlsplit
 
 from llmhelper.errors import LlmhelperError
 from llmhelper.server.own import OwnRequest, OwnUse
@@ -19,8 +21,16 @@ Json = dict[str, Any]
 # Tags llmhelper's own requests, so that /slots shows whether a client has used a slot since. Every
 # dialect passes top_k on, and one beyond any vocabulary does nothing.
 _OWN_TAG = {"top_k": 7_777_777}
+# Ordinary tokens in any vocabulary, and the start of no prompt. No two in a row are the same, because a build may abort
+# on a hybrid when a prompt equals what its slot holds.
+_stray_tokens = itertools.cycle(range(300, 4000))
 
 _log = logging.getLogger(__name__)
+
+
+def stray_tokens(count: int = 1) -> tuple[int, ...]:
+    """A prompt that resembles nothing. Reading it drops a slot's checkpoints."""
+    return tuple(itertools.islice(_stray_tokens, count))
 
 
 class RefusedError(LlmhelperError):
@@ -50,38 +60,37 @@ class SlotState:
     def used(self) -> bool:
         return self.task is not None
 
+    @property
+    def is_ours(self) -> bool:
+        """No client is using it, or has since llmhelper last did."""
+        return not self.busy and (self.last_used_by_us or not self.used)
+
 
 class ServerApi:
+    """It uses http.client, which takes a quarter of httpx's CPU time, where that time is taken from the server."""
+
     def __init__(self, url: str, key: str | None, own: OwnUse | None = None) -> None:
-        self._own = own or OwnUse()
-        self._http = httpx.Client(
-            base_url=url,
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            limits=httpx.Limits(max_keepalive_connections=0),
-            trust_env=False,  # prompts must not go to a proxy
-            verify=url.lower().startswith("https:"),  # loading certificates slows every start
-        )
+        self._own, self._url = own or OwnUse(), urlsplit(url)
+        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        if self._url.username:
+            login = unquote(f"{self._url.username}:{self._url.password or ''}").encode()
+            self._headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
 
     def is_healthy(self) -> bool:
-        try:
-            return self._http.get("/health", timeout=5).is_success
-        except httpx.TransportError:
-            return False
+        with contextlib.suppress(LlmhelperError), self._request("GET", "/health", timeout_s=5):
+            return True
+        return False
 
     def get(self, path: str, timeout_s: float | None = None) -> Any:
         with self._request("GET", path, timeout_s=timeout_s) as response:
             return json.loads(response.read())
 
-    def post(self, path: str, body: Json, key: str | None = None) -> Any:
-        """`key` is a client's, in place of llmhelper's own."""
-        with self._request("POST", path, body, key=key) as response:
+    def post(self, path: str, body: Json | bytes) -> Any:
+        with self._request("POST", path, body) as response:
             return json.loads(response.read())
 
-    def render(self, chat: Json, key: str | None = None) -> str:
-        return str(self.post("/apply-template", chat, key)["prompt"])
-
-    def check_key(self, key: str) -> None:
-        self.post("/tokenize", {"content": ""}, key)
+    def render(self, chat: Json | bytes) -> str:
+        return str(self.post("/apply-template", chat)["prompt"])
 
     def tokenize(self, text: str, *, whole_prompt: bool = True) -> tuple[int, ...]:
         return tuple(
@@ -112,7 +121,7 @@ class ServerApi:
             "cache_prompt": reuse,
             "n_cache_reuse": 0,  # shifted KV only approximates the real thing
             "stream": True,
-            "return_progress": True,
+            "return_progress": on_progress is not None,
         } | _OWN_TAG
         own = OwnRequest(len(tokens), slot)
         with self._own.sending(own), self._request("POST", "/completion", body) as response:
@@ -149,11 +158,15 @@ class ServerApi:
 
     def stream_chat(self, chat: Json) -> Iterator[Json]:
         """As a client, so it counts as one's. The first event comes with the first token."""
+        is_whole = False
         with self._request("POST", "/v1/chat/completions", chat | {"stream": True}) as response:
             for event in _events(response):
                 if "error" in event:
                     raise _refusal(500, event)
                 yield event
+                is_whole |= any(choice.get("finish_reason") for choice in event.get("choices", ()))
+        if not is_whole:
+            raise BrokenOffError("llama-server broke off its answer.", "See `llmhelper logs`.")
 
     def save_slot(self, slot: int, filename: str) -> tuple[int, int]:
         """Returns the number of tokens, and of bytes, that the server says it wrote."""
@@ -173,23 +186,37 @@ class ServerApi:
 
     @contextlib.contextmanager
     def _request(
-        self, method: str, path: str, body: Json | None = None, timeout_s: float | None = None, key: str | None = None
-    ) -> Iterator[httpx.Response]:
-        content = None if body is None else json.dumps(body)
-        # A long prefix takes as long as it takes; a server that dies, or is killed as hung, closes the connection.
-        timeout, headers = httpx.Timeout(timeout_s, connect=timeout_s or 10), {"Content-Type": "application/json"}
-        if key is not None:
-            headers["Authorization"] = f"Bearer {key if key.isascii() and key.isprintable() and key.strip() else '-'}"
+        self, method: str, path: str, body: Json | bytes | None = None, timeout_s: float | None = None
+    ) -> Iterator[HTTPResponse]:
+        content = json.dumps(body).encode() if isinstance(body, dict) else body
+        with contextlib.closing(self._connect(timeout_s)) as connection:
+            try:
+                connection.request(method, quote(self._url.path.rstrip("/"), safe="/%") + path, content, self._headers)
+                with connection.getresponse() as response:
+                    _log.debug("llama-server answers %s %s with %d.", method, path, response.status)
+                    if response.status >= 300:
+                        raise _refusal(response.status, _json_or_nothing(response.read()))
+                    yield response
+            except (OSError, HTTPException) as error:
+                failure = LlmhelperError if isinstance(error, TimeoutError) else BrokenOffError
+                raise failure(f"llama-server stopped answering: {error}", "See `llmhelper logs`.") from None
+
+    def _connect(self, timeout_s: float | None) -> HTTPConnection:
+        address = self._url.netloc.rpartition("@")[2]
+        connection: HTTPConnection
         try:
-            with self._http.stream(method, path, content=content, headers=headers, timeout=timeout) as response:
-                _log.debug("llama-server answers %s %s with %d.", method, path, response.status_code)
-                if response.is_error:
-                    raise _refusal(response.status_code, _json_or_nothing(response.read()))
-                yield response
-        except httpx.TransportError as error:
-            is_closed = not isinstance(error, httpx.ConnectError | httpx.TimeoutException)
-            failure = BrokenOffError if is_closed else LlmhelperError
-            raise failure(f"llama-server stopped answering: {error}", "See `llmhelper logs`.") from None
+            if self._url.scheme == "https":
+                from httpx import create_ssl_context
+
+                connection = HTTPSConnection(address, timeout=timeout_s or 10, context=create_ssl_context())
+            else:
+                connection = HTTPConnection(address, timeout=timeout_s or 10)
+            connection.connect()
+        except (OSError, HTTPException, UnicodeError) as error:
+            raise LlmhelperError(f"llama-server stopped answering: {error}", "See `llmhelper logs`.") from None
+        # A long prefix takes as long as it takes; a server that dies, or is killed as hung, closes the connection.
+        connection.sock.settimeout(timeout_s)
+        return connection
 
 
 def _usage_in(reply: Json) -> Usage:
@@ -203,12 +230,8 @@ def _listed(value: Any) -> list[Json]:
     return value if isinstance(value, list) else [value]
 
 
-def _events(response: httpx.Response) -> Iterator[Json]:
-    # Not iter_lines(): it also splits at U+2028 and the like, which a prompt may hold.
-    pending = b""
-    for chunk in response.iter_bytes():
-        *lines, pending = (pending + chunk).split(b"\n")
-        yield from (_json_or_nothing(line.removeprefix(b"data: ")) for line in lines if line.startswith(b"data: "))
+def _events(response: HTTPResponse) -> Iterator[Json]:
+    return (_json_or_nothing(line.removeprefix(b"data: ")) for line in response if line.startswith(b"data: "))
 
 
 def _json_or_nothing(data: bytes) -> Json:

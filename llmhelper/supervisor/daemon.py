@@ -10,14 +10,13 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from llmhelper import logs
-from llmhelper.cache.bodies import Body
 from llmhelper.errors import LlmhelperError
 from llmhelper.progress import Progress, silent
+from llmhelper.prompts.bodies import Body
 from llmhelper.server.death import Death
 from llmhelper.shortage import raise_descriptor_limit, with_descriptors
 from llmhelper.status import Status
 from llmhelper.supervisor import control
-from llmhelper.supervisor.board import Board
 from llmhelper.supervisor.client import ended
 from llmhelper.supervisor.front import Front
 from llmhelper.supervisor.journal import Journal
@@ -26,6 +25,7 @@ from llmhelper.supervisor.log_handler import JournalHandler
 from llmhelper.supervisor.monitor import Monitor
 from llmhelper.supervisor.patience import REPLACE_DRAIN_S, STOP_DRAIN_S
 from llmhelper.supervisor.run import Run
+from llmhelper.supervisor.status_store import StatusStore
 from llmhelper.telemetry.overview import overview_of
 from llmhelper.text import headline_of
 
@@ -59,7 +59,7 @@ class _Report:
 class Supervisor:
     def __init__(self, launch: Launch, progress: Progress = silent) -> None:
         self._watcher = progress
-        self._board, self._journal = Board(launch.record, launch.folder), Journal(launch.folder)
+        self._status_store, self._journal = StatusStore(launch.record, launch.folder), Journal(launch.folder)
         self._log_handler = JournalHandler(self._journal)
         self._monitor, self._front = Monitor(launch.folder), Front(raise_descriptor_limit())
         # A SimpleQueue is safe to use in a signal handler.
@@ -79,19 +79,19 @@ class Supervisor:
         for name in ("SIGTERM", "SIGINT", "SIGHUP"):
             if hasattr(signal, name) and (name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN):
                 signal.signal(getattr(signal, name), lambda *_: self._ask_to_stop(STOP_DRAIN_S))
-        self._board.post(control=control.serve(self._handle), code=code_fingerprint())
-        self._monitor.watch(lambda: self._run.load(), self._board.save)
+        self._status_store.post(control=control.serve(self._handle), code=code_fingerprint())
+        self._monitor.watch(lambda: self._run.load(), self._status_store.save)
         failure = None
         try:
             self._begin(self._launch)
             while not isinstance(event := self._next_event(), _Stop):
                 if isinstance(event, _Replace):
                     self._replace(event)
-                elif event.run.owns_board and event.death:
+                elif event.run.owns_status and event.death:
                     self._on_death(event.death)
-                elif event.run.owns_board:
+                elif event.run.owns_status:
                     self._on_ready(on_ready)
-            self._run.owns_board = False
+            self._run.owns_status = False
             self._front.refuse("The server is stopping.")
             self._run.retire(event.drain_s, lambda: self._stops > 1)
         except LlmhelperError as error:
@@ -102,8 +102,8 @@ class Supervisor:
             self._front.close()
             self._monitor.history.save()
         _log.info("%s", headline_of(failure.message) if failure else "stopped")
-        self._board.post(status=ended(self._status(), failure), control=None)
-        return self._board.record.status
+        self._status_store.post(status=ended(self._status(), failure), control=None)
+        return self._status_store.record.status
 
     def _next_event(self) -> _Stop | _Replace | _Report:
         while True:
@@ -116,13 +116,13 @@ class Supervisor:
 
     def _facts(self) -> dict[str, Any]:
         """What the status says of earlier servers, and the next one's should too."""
-        status = self._board.record.status
+        status = self._status_store.record.status
         return {name: getattr(status, name) for name in ("restarts", "last_failure", "rolled_back_from")}
 
     def _new_run(self, launch: Launch) -> Run:
         return Run(
             launch,
-            self._board,
+            self._status_store,
             self._journal,
             self._monitor,
             self._front,
@@ -131,10 +131,10 @@ class Supervisor:
 
     def _announce(self, launch: Launch, **facts: Any) -> None:
         """From here on, the record is that launch's, and the old run has no say in it."""
-        with self._board.lock:
-            self._run.owns_board, record = False, launch.record
+        with self._status_store.lock:
+            self._run.owns_status, record = False, launch.record
             status = replace(record.status, supervisor_pid=os.getpid(), **facts)
-            self._board.post(
+            self._status_store.post(
                 request=record.request, host=record.host, port=record.port, inputs=record.inputs, status=status
             )
 
@@ -143,14 +143,14 @@ class Supervisor:
         launch, obstacle = self._as_on_disk(launch)
         warning = self._monitor.export(launch.profile, self._status)
         this_time = with_descriptors((launch.warned(warning) if warning else launch).with_own_port).with_key_copy()
-        with self._board.lock:
+        with self._status_store.lock:
             if self._replacements or self._stops:  # a newer request is in the queue
                 self._retry_at = None
                 return
             self._announce(this_time, **facts)
             earlier = self._run
             self._launch, self._run, self._retry_at = launch, self._new_run(this_time), None
-        self._run.tending.inherit(earlier.tending)
+        self._run.controller.inherit(earlier.controller)
         launch.adopt_time_zone()
         if obstacle:
             self._events.put(_Report(self._run, obstacle))
@@ -163,7 +163,7 @@ class Supervisor:
         def progress(activity: str, fraction: float | None = None) -> None:
             if self._stops or self._replacements:
                 raise LlmhelperError("Interrupted.")
-            self._board.progress(activity, fraction)
+            self._status_store.progress(activity, fraction)
 
         try:
             current = launch.as_on_disk(progress)
@@ -177,20 +177,20 @@ class Supervisor:
     def _replace(self, event: _Replace) -> None:
         self._front.hold()
         self._run.retire(event.drain_s, lambda: self._stops > 0)
-        with self._board.lock:
+        with self._status_store.lock:
             self._replacements -= 1
         self._deaths, self._refusal, self._unready_tries = [], None, 0
         self._front.pardon_requests()
         self._begin(event.launch)
 
     def _on_ready(self, on_ready: Callable[[Status], None]) -> None:
-        with self._board.lock:
-            if not self._run.owns_board:
+        with self._status_store.lock:
+            if not self._run.owns_status:
                 return
             self._run.is_ready, is_first, self._last_good = True, self._last_good is None, self._launch
             self._unready_tries, self._refusal = 0, None
-            self._front.open(self._run.launch, self._run.tending.steering, self._run.weights)
-            self._board.update(state="ready", activity=None, activity_fraction=None)
+            self._front.open(self._run.launch, self._run.controller.manager, self._run.weights)
+            self._status_store.update(state="ready", activity=None, activity_fraction=None)
         if is_first:
             self._watcher = silent
             on_ready(self._status())
@@ -198,13 +198,13 @@ class Supervisor:
     def _on_death(self, death: Death) -> None:
         self._front.hold()
         is_a_requests_doing = self._run.is_ready and self._front.suspects_a_request(death)
-        status = self._board.record.status
+        status = self._status_store.record.status
         if not death.is_passing or death.cause != status.last_failure:
             _log.info("%s", death.cause)
-        with self._board.lock:
+        with self._status_store.lock:
             if not self._replacements:
                 self._announce(self._launch, **self._facts() | {"last_failure": death.cause})
-            self._run.owns_board = False
+            self._run.owns_status = False
         if death.may_finish:
             self._run.retire(REPLACE_DRAIN_S, lambda: self._stops > 0)
         else:
@@ -239,10 +239,10 @@ class Supervisor:
         self._retry_after(pause, restarts=status.restarts + 1, activity=f"Restarting after {pause:g} s")
 
     def _retry_after(self, pause_s: float, **changes: Any) -> None:
-        with self._board.lock:
+        with self._status_store.lock:
             if not self._replacements:
                 self._retry_at = time.monotonic() + pause_s
-                self._board.update(**changes)
+                self._status_store.update(**changes)
 
     def _ask_to_stop(self, drain_s: float) -> None:
         """A second request ends the wait for running ones."""
@@ -265,7 +265,7 @@ class Supervisor:
         return asdict(self._status())
 
     def _accept(self, launch: Launch, drain_s: float) -> None:
-        with self._board.lock:
+        with self._status_store.lock:
             if self._stops:
                 raise LlmhelperError("The server is being stopped.", "Run the command again.")
             self._replacements += 1
@@ -274,31 +274,31 @@ class Supervisor:
 
     def _tend(self, request: control.Json, watcher: Progress) -> control.Json | None:
         run = self._run
-        if not (run.is_ready and run.owns_board):
+        if not (run.is_ready and run.owns_status):
             raise LlmhelperError("The server is not ready.", "See `llmhelper status`.")
-        tending, progress = run.tending, run.progress_to(watcher)
+        controller, progress = run.controller, run.progress_to(watcher)
         try:
             match request["do"]:
                 case "warm":
-                    tending.warm([Body(**body) for body in request["bodies"]], progress)
+                    controller.warm([Body(**body) for body in request["bodies"]], progress)
                 case "save":
-                    return tending.save(request["name"], progress)
+                    return controller.save(request["name"], progress)
                 case "restore":
-                    return tending.restore(request["name"], progress)
+                    return controller.restore(request["name"], progress)
                 case "identity":
-                    return tending.identity()
+                    return controller.identity()
                 case "explain":
-                    return {"explanation": asdict(tending.explain(*request["chats"]))}
+                    return {"explanation": asdict(controller.explain(*request["chats"]))}
             return None
         finally:
-            with self._board.lock:
-                if run.owns_board:
-                    self._board.progress(None)
+            with self._status_store.lock:
+                if run.owns_status:
+                    self._status_store.progress(None)
 
     def _status(self) -> Status:
-        with self._board.lock:
-            status, run = self._board.record.status, self._run
-        recent, gateway = self._monitor.history.latest(_RECENT_IN_STATUS), self._front.status(run.tending.steering)
+        with self._status_store.lock:
+            status, run = self._status_store.record.status, self._run
+        recent, gateway = self._monitor.history.latest(_RECENT_IN_STATUS), self._front.status(run.controller.manager)
         warnings = [*status.warnings, *(run.warnings if status.pid else []), *self._log_handler.recent_warnings]
         status = replace(status, recent_requests=recent, gateway=gateway, warnings=list(dict.fromkeys(warnings)))
         if not status.pid:

@@ -2,15 +2,21 @@
 
 from typing import TYPE_CHECKING, Any
 
-from llmhelper.cache.loaded import LoadedWeights
 from llmhelper.errors import LlmhelperError
+from llmhelper.profile.arguments import number_after, value_of
 from llmhelper.server.death import Death
+from llmhelper.snapshots.loaded import LoadedWeights
+from llmhelper.snapshots.snapshot import Tier
 from llmhelper.status import GatewayStatus
 from llmhelper.supervisor.launch import Launch
 
 if TYPE_CHECKING:
+    import asyncio
+
+    from llmhelper.engine.managed.manager import CacheManager
     from llmhelper.gateway.listener import Listener
-    from llmhelper.gateway.steering import Steering
+
+_SERVERS_OWN_PING_S = 30
 
 
 class Front:
@@ -22,12 +28,13 @@ class Front:
 
     @property
     def requests_inside(self) -> int:
-        """Those that were let through to the server, or wait for one of its slots."""
-        return self._listener.door.inside if self._listener else 0
+        """The requests that were let through to the server, or wait for one of its slots."""
+        return self._listener.admission.inside if self._listener else 0
 
-    @property
-    def requests_waiting(self) -> int:
-        return self._listener.proxy.unsteered if self._listener else 0
+    def loop(self) -> "asyncio.AbstractEventLoop":
+        """The gateway's event loop, once a launch with a gateway has been adopted."""
+        assert self._listener is not None
+        return self._listener.loop
 
     def adopt(self, launch: Launch) -> None:
         """Listen for this launch, or leave its port to its server. Raises OSError if the port is taken."""
@@ -37,14 +44,20 @@ class Front:
 
             self._listener = Listener()
         if self._listener:
-            from llmhelper.gateway.admission import Keys
+            from llmhelper.gateway.checks import Keys
             from llmhelper.gateway.connections import connection_cap
             from llmhelper.gateway.proxy import Rules
 
-            door, patience = self._listener.door, launch.patience
-            door.most_held, door.hold_s = patience.most_held, patience.hold_s
+            admission, patience = self._listener.admission, launch.patience
+            admission.most_held, admission.hold_s = patience.most_held, patience.hold_s
             self._listener.acceptor.cap = connection_cap(self._descriptors, patience.most_held)
-            self._listener.proxy.rules = Rules(Keys(launch.api_keys), launch.cache.plan.context)
+            self._listener.proxy.rules = Rules(
+                Keys(launch.api_keys),
+                launch.cache.plan.context,
+                launch.api_prefix,
+                ping_s=number_after(launch.profile.all_args, "--sse-ping-interval", _SERVERS_OWN_PING_S),
+                cors_origins=value_of(launch.profile.all_args, "--cors-origins") or "*",
+            )
             self._listener.listen((launch.record.host, launch.record.port) if self._is_wanted else None)
 
     def hold(self) -> None:
@@ -62,13 +75,13 @@ class Front:
         if self._listener:
             self._listener.proxy.quarantine.pardon()
 
-    def open(self, launch: Launch, steering: "Steering | None", weights: LoadedWeights) -> None:
-        """After a switch to a profile with no gateway, this still serves those who were held or are connected."""
+    def open(self, launch: Launch, manager: "CacheManager | None", weights: LoadedWeights) -> None:
+        """Let requests through. After a switch to no gateway, those that are held or connected are still served."""
         if self._listener:
-            from llmhelper.gateway.door import Backend
+            from llmhelper.gateway.admission import Backend
 
             origin = launch.url.removesuffix(launch.api_prefix)
-            self._listener.open(Backend(origin, launch.api_prefix, steering, weights if self._is_wanted else None))
+            self._listener.open(Backend(origin, launch.api_prefix, manager, weights if self._is_wanted else None))
 
     def refuse(self, why: str) -> None:
         if self._listener:
@@ -90,18 +103,17 @@ class Front:
         finally:
             taps.remove(recorder.see)
 
-    def status(self, steering: "Steering | None") -> GatewayStatus | None:
+    def status(self, manager: "CacheManager | None") -> GatewayStatus | None:
         if not (self._listener and self._is_wanted):
             return None
-        if steering is None:
-            return GatewayStatus(self._listener.door.held)
-        catalog = steering.catalog
-        in_memory = catalog.memory.used
+        if manager is None:
+            return GatewayStatus(self._listener.admission.held)
+        in_memory = manager.tiers.memory.used
         return GatewayStatus(
-            held_requests=self._listener.door.held,
+            held_requests=self._listener.admission.held,
             steers=True,
-            snapshots=len(catalog.entries),
+            snapshots=len(manager.index.snapshots),
             memory_bytes=in_memory,
-            disk_bytes=max(0, sum(entry.size for entry in catalog.entries) - in_memory),
-            written_today_bytes=catalog.allowance.used(),
+            disk_bytes=sum(each.size for each in manager.index.snapshots if each.tier is Tier.DISK),
+            written_today_bytes=manager.tiers.budget.used(),
         )

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from llmhelper.cache.bodies import Body
-from llmhelper.cache.setup import CacheSetup
 from llmhelper.digests import digest_of, stamp
+from llmhelper.engine.setup import CacheSetup
 from llmhelper.errors import LlmhelperError
 from llmhelper.plan.flags import PRIVATE_HOST
 from llmhelper.plan.plan import Plan
 from llmhelper.profile.schema import Profile
 from llmhelper.progress import Progress
+from llmhelper.prompts.bodies import Body
 from llmhelper.server.address import free_port, url_of
 from llmhelper.server.keys import api_keys
 from llmhelper.supervisor.patience import Patience

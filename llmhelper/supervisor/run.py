@@ -5,14 +5,14 @@ import logging
 import subprocess
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from llmhelper.cache.loaded import LoadedWeights
-from llmhelper.cache.served import ServedCache
+from llmhelper.engine.direct.cache import DirectCache
+from llmhelper.engine.served import ServedCache
 from llmhelper.errors import LlmhelperError
 from llmhelper.files import private_folder
 from llmhelper.logs import kind_of
@@ -24,13 +24,15 @@ from llmhelper.server.keys import blank_key_copy, write_key_copy
 from llmhelper.server.process import ProcessId, family_of, mark_of, marked_by, spawn_server
 from llmhelper.server.redaction import Redactor
 from llmhelper.shortage import is_shortage, warn_of, warning_only
-from llmhelper.supervisor.board import Board
+from llmhelper.snapshots.loaded import LoadedWeights
+from llmhelper.supervisor.controller import CacheController
+from llmhelper.supervisor.direct_controller import DirectController
 from llmhelper.supervisor.front import Front
 from llmhelper.supervisor.journal import Journal
 from llmhelper.supervisor.launch import Launch
 from llmhelper.supervisor.monitor import Monitor
 from llmhelper.supervisor.patience import SERVER_GRACE_S
-from llmhelper.supervisor.tending import Tending
+from llmhelper.supervisor.status_store import StatusStore
 from llmhelper.supervisor.watchdog import Watchdog
 from llmhelper.telemetry.gauge import Gauge
 from llmhelper.telemetry.ledger import Ledger
@@ -50,32 +52,29 @@ class Run:
     def __init__(
         self,
         launch: Launch,
-        board: Board,
+        status_store: StatusStore,
         journal: Journal,
         monitor: Monitor,
         front: Front,
         report: Callable[["Run", Death | None], None],
     ) -> None:
-        self.launch, self._board, self._journal, self._report = launch, board, journal, report
+        self.launch, self._status_store, self._journal, self._report = launch, status_store, journal, report
         self.ledger = Ledger(monitor.history, launch.speed_key)
         self._log = self.ledger.log
         self._api = ServerApi(launch.url, launch.api_key, self.ledger)
         self._gauge = Gauge(self._api, self._log, launch.cache.plan, monitor.meters)
         self.weights = LoadedWeights(launch.cache.identity, launch.profile.may_sleep)
-        cache = ServedCache(
-            self._api, launch.cache, self._log, self.weights, self.ledger.client_requests, self.ledger.read_speed
-        )
-        self.tending = _tending_for(launch)(launch, cache, self.ledger, self._update, monitor.events)
         self._front = front
+        self.controller = self._make_controller(monitor.events)
         self._last_words: deque[str] = deque(maxlen=_LAST_WORDS)
         self._process: ProcessId | None = None
         self._watchdog: Watchdog | None = None
         self._over = threading.Event()
         self._is_loading, self._cause, self._was_stopped = True, "", False
-        self.is_ready, self.owns_board = False, True
+        self.is_ready, self.owns_status = False, True
 
     def start(self, watcher: Progress) -> None:
-        launch, record = self.launch, self._board.record
+        launch, record = self.launch, self._status_store.record
         assert record.supervisor is not None
         _log.info("starting profile %r at %s", record.status.profile, launch.url)
         watcher("Loading the model")
@@ -96,7 +95,7 @@ class Run:
         self._process = ProcessId.of(server.pid)
         may_sleep, uses_gpu = launch.profile.may_sleep, any(gpu.layers for gpu in launch.cache.plan.memory.gpus)
         self._watchdog = Watchdog(self._process, self._api, self._log, launch.patience.hang_s, may_sleep, uses_gpu)
-        self._board.post(server=self._process)
+        self._status_store.post(server=self._process)
         self._update(pid=server.pid, activity="Loading the model")
         reader = self._in_background(lambda: self._read_log(server))
         self._in_background(lambda: self._await_exit(server, reader, kills_before))
@@ -114,31 +113,29 @@ class Run:
     def load(self) -> Load | None:
         if self._is_loading or self._over.is_set() or not self._watchdog:
             return None
-        load, steering = self._gauge.load(self._watchdog.family or family_of(self._process)), self.tending.steering
-        if steering is None:
+        load, manager = self._gauge.load(self._watchdog.family or family_of(self._process)), self.controller.manager
+        if manager is None:
             return load
-        # One that has a slot and is being prepared is not waiting.
-        waiting = max(0, self._front.requests_waiting - steering.seating.preparing)
-        memory = load.memory_bytes + steering.catalog.memory.used
-        return replace(load, queue=(load.queue or 0) + waiting, memory_bytes=memory)
+        memory = load.memory_bytes + manager.tiers.memory.used
+        return replace(load, queue=(load.queue or 0) + manager.waiting, memory_bytes=memory)
 
     def progress_to(self, watcher: Progress) -> Progress:
         def progress(activity: str, fraction: float | None = None) -> None:
-            with self._board.lock:
-                if self.owns_board:
-                    self._board.progress(activity, fraction)
+            with self._status_store.lock:
+                if self.owns_status:
+                    self._status_store.progress(activity, fraction)
             watcher(activity, fraction)
 
         return progress
 
     def retire(self, drain_s: float, is_hurried: Callable[[], bool]) -> None:
         """Let running requests finish, save the conversations, and end."""
-        self.tending.is_ending = True
+        self.controller.is_ending = True
         try:
             if self.is_ready and not self._log.asleep and self._drain(drain_s, is_hurried):
-                self.tending.save_for_next_start(self._board.progress)
+                self.controller.save_for_next_start(self._status_store.progress)
         finally:
-            self._board.progress("Waiting for llama-server to exit")
+            self._status_store.progress("Waiting for llama-server to exit")
             self.end()
 
     def end(self) -> None:
@@ -147,10 +144,19 @@ class Run:
         grace_s = 0 if self._cause or self._is_stopped() else SERVER_GRACE_S
         if self._process:
             self._process.end(grace_s)
-        for stray in marked_by(self._board.record.supervisor):
+        for stray in marked_by(self._status_store.record.supervisor):
             stray.end(grace_s)
         self._blank_keys()
-        self.tending.after_server(self._board.progress)
+        self.controller.after_server(self._status_store.progress)
+
+    def _make_controller(self, events: Counter[str]) -> CacheController:
+        launch, ledger = self.launch, self.ledger
+        parts = self._api, launch.cache, self._log, self.weights, ledger.client_requests, ledger.read_speed
+        if not launch.cache.plan.steered:
+            return DirectController(launch, DirectCache(*parts), self._update, events)
+        from llmhelper.supervisor.managed_controller import ManagedController
+
+        return ManagedController(launch, ServedCache(*parts), self._update, events, ledger, self._front.loop)
 
     def _blank_keys(self) -> None:
         with warning_only("The copy of the keys was not erased"):
@@ -166,7 +172,7 @@ class Run:
         """False if the server does not answer."""
         deadline, first, answers = time.monotonic() + drain_s, None, False
         while self._can_answer() and self._front.requests_inside and time.monotonic() < deadline and not is_hurried():
-            self._board.progress(f"Waiting for {self._front.requests_inside} running request(s)")
+            self._status_store.progress(f"Waiting for {self._front.requests_inside} running request(s)")
             time.sleep(0.02)
         while self._can_answer():
             with contextlib.suppress(LlmhelperError):
@@ -177,7 +183,7 @@ class Run:
                     break
                 if not running & first:
                     deadline = min(deadline, time.monotonic() + _LULL_WAIT_S)
-                self._board.progress(f"Waiting for {len(running)} running request(s)")
+                self._status_store.progress(f"Waiting for {len(running)} running request(s)")
             if time.monotonic() >= deadline or is_hurried():
                 _log.info("not waiting any longer for the running requests")
                 break
@@ -185,9 +191,9 @@ class Run:
         return answers
 
     def _update(self, **changes: Any) -> None:
-        with self._board.lock:
-            if self.owns_board:
-                self._board.update(**changes)
+        with self._status_store.lock:
+            if self.owns_status:
+                self._status_store.update(**changes)
 
     def _in_background(self, work: Callable[[], None]) -> threading.Thread:
         def guarded() -> None:
@@ -255,7 +261,7 @@ class Run:
         if self._has_loaded_its_files() and self._warm(watcher):
             self._report(self, None)
             self._in_background(lambda: self._repeat(self._check_weights, _WEIGHTS_EVERY_S))
-            self._repeat(self.tending.keep_warm, min(1, self.launch.patience.idle_s / 2))
+            self._repeat(self.controller.keep_warm, min(1, self.launch.patience.idle_s / 2))
 
     def _has_loaded_its_files(self) -> bool:
         """If one changed meanwhile, the server may hold either version. False if it must load them again."""
@@ -272,7 +278,7 @@ class Run:
         """False if the server cannot serve."""
         self._update(state="warming")
         try:
-            self.tending.bring_up(self.progress_to(watcher))
+            self.controller.bring_up(self.progress_to(watcher))
         except LlmhelperError as error:
             _log.debug("Warming failed.", exc_info=error)
             # A dead server's own last words say more.
@@ -280,16 +286,8 @@ class Run:
                 if not self._over.wait(SERVER_GRACE_S):
                     self._report(self, Death(error.message))
                 return False
-            if self.launch.cache.plan.steered and not self.tending.steering:  # and the server has no cache of its own
+            if self.launch.cache.plan.steered and not self.controller.manager:  # and the server has no cache of its own
                 cause = f"The gateway cannot manage this server's slots. {error.message}"
                 self._report(self, Death(cause, is_passing=not self.weights.are_sound()))
                 return False
         return True
-
-
-def _tending_for(launch: Launch) -> type[Tending]:
-    if not launch.cache.plan.steered:
-        return Tending
-    from llmhelper.supervisor.steered import SteeredTending
-
-    return SteeredTending

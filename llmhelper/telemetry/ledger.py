@@ -26,14 +26,13 @@ _LOG_LAG_S = 2
 class Expected:
     """What the gateway knows of a request that it has sent to a slot, and the log does not."""
 
-    at_hand: int
-    """The tokens that should need no reading."""
+    cached: int | None
+    """The tokens that should need no reading; None for a request that is not cached."""
     read_before: int = 0
-    """By the gateway, on this request's behalf. The server takes them for reused."""
+    """The tokens that the gateway has prefilled for it, which the server takes for reused."""
     reason: str = ""
     """Empty unless it is a miss."""
     waited_s: float = 0
-    on_logged: Callable[[Usage], None] = lambda usage: None
     sent_at: float = field(default_factory=time.monotonic)
     ended_at: float = math.inf
 
@@ -57,7 +56,7 @@ class Ledger(OwnUse):
         self.log = ServerLog(self._logged)
         self.totals = Reuse()
         self._expected: dict[int, list[Expected]] = {}
-        self.on_unexpected: Callable[[int], None] = lambda slot: None
+        self.on_unexpected: Callable[[int, float], None] = lambda slot, began_at: None
         """Hears of each slot that has served a request which nobody announced."""
 
     def expect(self, slot: int, expected: Expected) -> None:
@@ -128,14 +127,14 @@ class Ledger(OwnUse):
         if usage is None:
             return served
         if expected is None:
-            self.on_unexpected(finished.slot)
+            self.on_unexpected(finished.slot, finished.began_at)
+        if expected is None or expected.cached is None:
             served = replace(served, miss=usage.read >= max(LEAST_MISS, usage.reused))
         else:
-            expected.on_logged(usage)
             read = min(usage.prompt, usage.read + expected.read_before)
             usage = Usage(usage.prompt - read, read)
             fell_back = "the server went back further than its slot should have needed"
-            reason = expected.reason or (fell_back if expected.at_hand - usage.reused >= LEAST_MISS else None)
+            reason = expected.reason or (fell_back if expected.cached - usage.reused >= LEAST_MISS else None)
             served = replace(served, miss=bool(reason), reason=reason)
         return replace(
             served,
@@ -146,7 +145,7 @@ class Ledger(OwnUse):
         )
 
     def _claim(self, finished: Finished) -> Expected | None:
-        """The last that was sent to this slot before the request began."""
+        """What is known of a finished request: the last that was sent to its slot before it began."""
         waiting = self._expected.get(finished.slot, [])
         self._expected[finished.slot] = [each for each in waiting if each.sent_at > finished.began_at]
         sent = [each for each in waiting if each.sent_at <= finished.began_at < each.ended_at + _LOG_LAG_S]

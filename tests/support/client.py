@@ -84,7 +84,7 @@ class Client:
         return int(float(re.search(r"^llamacpp:prompt_tokens_total (\S+)", self.get("/metrics").text, re.M)[1]))
 
     def reading_for(self, body, dialect="chat"):
-        """The tokens that the server reads while this request waits. Its reply leaves out a gateway's share."""
+        """The tokens that the server reads while this request waits. It does not rely on the reply."""
         before = self.tokens_read()
         self.ask(body, dialect)
         return self.tokens_read() - before

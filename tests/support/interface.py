@@ -46,11 +46,25 @@ def of_modules():
                 yield from of_class(whole, value) if inspect.isclass(value) else [(whole, described(value))]
 
 
+def classes_in(interface):
+    return re.findall(r"llmhelper(?:\.\w+)+\.[A-Z]\w+", json.dumps(interface))
+
+
 def of_types_used(interface):
     """The classes of other modules that the interface takes or returns."""
-    for name in sorted(set(re.findall(r"llmhelper(?:\.\w+)+\.[A-Z]\w+", json.dumps(interface))) - set(interface)):
+    for name in sorted(set(classes_in(interface)) - set(interface)):
         module, _, cls = name.rpartition(".")
         yield from of_class(name, getattr(importlib.import_module(module), cls))
+
+
+def under_released_names(interface, released_names):
+    """A class that has moved must still be found by its released name, and is then described by that."""
+    text = json.dumps(interface)
+    for name in released_names:
+        module, _, cls = name.rpartition(".")
+        found = getattr(importlib.import_module(module), cls)
+        text = re.sub(rf"{re.escape(f'{found.__module__}.{cls}')}\b", name, text)
+    return json.loads(text)
 
 
 def of_commands(command, name):
@@ -70,4 +84,4 @@ if __name__ == "__main__":
 
     interface = dict(of_modules())
     interface |= dict(of_types_used(interface)) | dict(of_commands(typer.main.get_command(app), "llmhelper"))
-    print(json.dumps(interface))
+    print(json.dumps(under_released_names(interface, sys.argv[2:])))

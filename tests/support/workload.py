@@ -17,6 +17,17 @@ _WORDS = re.findall(
 
 ROUTES = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
 
+# As Qwen3.5's: only the answers since the last question keep their thinking, and an answer opens with a tag.
+FORGETFUL = """\
+{%- set last = namespace(question=0) %}
+{%- for m in messages %}{% if m.role == 'user' %}{% set last.question = loop.index0 %}{% endif %}{% endfor %}
+{%- for tool in tools or [] %}{{ tool | tojson }}{% endfor %}
+{%- for m in messages %}<|im_start|>{{ m.role }}{{ '\\n' }}
+{%- if m.role == 'assistant' and loop.index0 > last.question %}[think]{{ m.reasoning_content }}[/think]{% endif %}
+{{- m.content or '' }}{% for call in m.tool_calls or [] %}{{ call.function.name }}{% endfor %}<|im_end|>
+{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}[think]{% endif %}"""
+
 
 def prose(seed, characters):
     rng, text = random.Random(seed), ""

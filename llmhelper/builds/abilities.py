@@ -1,0 +1,53 @@
+"""What each llama.cpp build can do with its cache. Other code asks for an ability by name, never for a build."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from llmhelper.builds.offer import TESTED_BUILD
+
+# A build without --checkpoint-min-step takes no checkpoint this close to the last one.
+FIXED_CHECKPOINT_GAP = 64
+# Every build takes a checkpoint this many tokens before a prompt's end, and another a micro-batch before that.
+CHECKPOINT_LEAD = 4
+# The first build known to write version 4 of the slot file.
+_VERSION_4_BUILD = 11434
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """The defaults are b9222's."""
+
+    copies_idle_slots: bool = False
+    """With split KV, each new request copies the idle slots to the host cache."""
+    pins_bypass_host_cache: bool = True
+    """A request that names its slot never loads an entry from the host cache."""
+    evicts_before_saving: bool = False
+    """The host cache makes room before it takes an entry, and so stays within its limit."""
+    saves_one_window: bool = False
+    """A sliding layer is saved with no more cells than its window."""
+    restores_windows: bool = True
+    """Its slot files for a sliding window were checked against a cold read."""
+    restore_drops_checkpoints: bool = False
+    """Otherwise a slot's old checkpoints outlive a restore or an erase, and pass for the new content's."""
+    survives_held_prompt: bool = False
+    """Otherwise a hybrid model aborts on a prompt that ends just where its slot, or a checkpoint, does."""
+    has_checkpoint_step: bool = False
+    """--checkpoint-min-step spaces its checkpoints. Otherwise FIXED_CHECKPOINT_GAP does."""
+    checkpoints_user_messages: bool = False
+    """It takes a checkpoint where a chat's last user message starts."""
+
+
+def abilities_of(number: int, flags: Mapping[str, str]) -> Abilities:
+    """A build's abilities, from its number (0 if unknown, which counts as old) and the help text of its flags."""
+    is_recent = number >= TESTED_BUILD
+    return Abilities(
+        copies_idle_slots="requires unified KV" not in flags.get("--cache-idle-slots", "requires unified KV"),
+        pins_bypass_host_cache="--checkpoint-every-n-tokens" in flags,
+        evicts_before_saving=is_recent,
+        saves_one_window=is_recent,
+        restores_windows=not TESTED_BUILD < number < _VERSION_4_BUILD,
+        restore_drops_checkpoints=is_recent,
+        survives_held_prompt=is_recent,
+        has_checkpoint_step="--checkpoint-min-step" in flags,
+        checkpoints_user_messages="--checkpoint-min-step" in flags,
+    )

@@ -1,0 +1,209 @@
+"""The scheduler, the one owner of a server's slots. It is told of events, and answers with the actions to take."""
+
+from dataclasses import replace
+
+from llmhelper.cache import protocol
+from llmhelper.cache.costs import Costs
+from llmhelper.cache.placement import Placement
+from llmhelper.cache.preparation import Preparation, Wait
+from llmhelper.cache.protocol import Action, End, Event, FindCuts, Prefill, Save, Send, SetTimer, SlotAction, SlotResult
+from llmhelper.cache.request import Goal, RenderedPrompt, Request
+from llmhelper.cache.results import caught_up, note_result, note_sent
+from llmhelper.cache.reuse import ReuseRule
+from llmhelper.cache.slots import NOBODY, Slot, unknown_content
+from llmhelper.cache.state import Settings, State
+from llmhelper.snapshots.index import SnapshotIndex
+
+# After each step of a long prefill, short requests get the server for as long as the step took, and at least this long.
+_LEAST_PAUSE_S = 0.25
+# An answer that outlasts this many pauses shares its batches with the prefill from then on, as on a bare server.
+_PAUSES_FOR_AN_ANSWER = 2
+# A server that may sleep has its conversations saved after this much quiet, or half of its time if that is less.
+_SAVE_BEFORE_SLEEP_S = 10
+
+
+class Scheduler:
+    def __init__(self, settings: Settings, rule: ReuseRule, costs: Costs, index: SnapshotIndex) -> None:
+        self.state = State(settings, rule, costs, index, [Slot(number) for number in range(settings.slots)])
+        self._placement, self._preparation = Placement(self.state), Preparation(self.state)
+        self._timer_at: float | None = None
+        self._long_step: Prefill | None = None
+        self._pause_until = self._busy_at = 0.0
+        self._has_unsaved_turns = False
+        self._ran_alone: set[Request] = set()
+
+    def on(self, event: Event, now: float) -> list[Action]:
+        state = self.state
+        state.now, state.actions, state.wake_times = now, [], []
+        state.costs.saves.expire(now)
+        state.costs.restores.expire(now)
+        self._prepare_for_sleep()
+        self._note(event)
+        if isinstance(event, protocol.Moved):
+            state.actions += state.index.upkeep(now)
+        self._schedule()
+        self._prepare_for_sleep()
+        if state.queue and not state.admitted:
+            self._schedule()
+        state.actions += state.index.upkeep(now)
+        if state.wake_times and (self._timer_at is None or not now < self._timer_at <= min(state.wake_times)):
+            self._timer_at = min(state.wake_times)
+            state.actions.append(SetTimer(self._timer_at))
+        return state.actions
+
+    def _note(self, event: Event) -> None:
+        state = self.state
+        match event:
+            case protocol.Arrived(request):
+                request.arrived_at = request.due_at = state.now
+                state.queue.append(request)
+            case protocol.Withdrawn(request):
+                request.is_withdrawn = True
+                if request in state.queue:
+                    state.queue.remove(request)
+                    state.actions.append(End(request))
+            case protocol.Rendered(request, prompt):
+                self._note_rendered(request, prompt)
+            case protocol.CutsFound(request, cuts):
+                request.cuts, request.is_busy = cuts, False
+            case protocol.Placed(request, slots):
+                self._note_placed(request, slots)
+            case protocol.Finished():
+                self._note_finished(event)
+            case protocol.Moved(move, succeeded, evicted, written_today):
+                state.index.note_moved(move, succeeded, evicted, written_today)
+            case protocol.Bypassed(number, began_at):
+                self._note_bypassed(state.slots[number], began_at)
+            case protocol.Tick():
+                self._timer_at = None
+            case _:
+                self._note_result(event)
+
+    def _note_rendered(self, request: Request, prompt: RenderedPrompt | None) -> None:
+        state = self.state
+        request.prompt, request.can_render, request.is_rendering = prompt, False, False
+        for slot in state.slots:
+            slot.content = caught_up(state, slot.content, request)
+            slot.if_refused = caught_up(state, slot.if_refused, request)
+        if prompt:
+            hits = [
+                state.best_snapshot(prompt, request.tenant)[1],
+                *(state.slot_hit(it, request) for it in state.slots),
+            ]
+            request.due_at += state.costs.prefill_s(len(prompt.tokens) - max(hits)) / 2
+
+    def _note_result(self, result: SlotResult) -> None:
+        request = result.action.request
+        request.is_busy = False
+        note_result(self.state, result, was_alone=request in self._ran_alone)
+        self._ran_alone.discard(request)
+        if result.action is self._long_step:
+            seconds = result.seconds if isinstance(result, protocol.Prefilled) else 0
+            self._long_step, self._pause_until = None, self.state.now + max(_LEAST_PAUSE_S, seconds)
+
+    def _note_placed(self, request: Request, taken: tuple[int, ...]) -> None:
+        unused = [self.state.slots[number] for number in request.slots if number not in taken]
+        for slot in unused:
+            slot.content = slot.if_refused
+        self.state.release(request, [slot.number for slot in unused])
+
+    def _note_finished(self, event: protocol.Finished) -> None:
+        state = self.state
+        for slot in (state.slots[number] for number in event.request.slots):
+            if event.was_refused:
+                slot.content = slot.if_refused
+                continue
+            slot.changed_at = slot.used_at = state.now
+            if chat := slot.content.conversation:
+                slot.content = replace(slot.content, conversation=replace(chat, answer_tokens=event.answer_tokens))
+        state.release(event.request)
+
+    def _note_bypassed(self, slot: Slot, began_at: float) -> None:
+        if slot.changed_at <= began_at:  # otherwise the news is older than what is known of the slot
+            slot.if_refused, slot.may_have_checkpoints = unknown_content(NOBODY), True
+            if not (slot.holder and slot.holder.is_sent):  # which the server has made wait for the other
+                slot.content = slot.if_refused
+
+    def _schedule(self) -> None:
+        """Admit and advance requests, and again for as long as that frees slots."""
+        state = self.state
+        while True:
+            self._placement.admit_waiting()
+            free = len(state.free_slots)
+            for request in sorted(state.admitted, key=lambda each: (state.is_long(each), each.due_at)):
+                if not (request.is_busy or request.is_sent):
+                    self._advance(request)
+            if len(state.free_slots) <= free:
+                return
+
+    def _advance(self, request: Request) -> None:
+        state = self.state
+        step = None if request.is_withdrawn or request.has_failed else self._preparation.next_step(request)
+        if step is None:
+            self._conclude(request)
+        elif isinstance(step, FindCuts):
+            request.is_busy = True
+            state.actions.append(step)
+        elif not isinstance(step, Wait):
+            self._begin(step)
+
+    def _begin(self, action: SlotAction) -> None:
+        state, request = self.state, action.request
+        if isinstance(action, Save) and state.index.has_backlog(len(state.slots) + 1):
+            return
+        if isinstance(action, Prefill) and not action.is_cutback:
+            state.report_progress(request, request.cached or 0, request.position)
+            if state.is_long(request):
+                if self._long_step or (self._has_short_work() and state.is_before(self._pause_until)):
+                    return
+                self._long_step = action
+                for each in state.admitted:
+                    each.pauses += each.is_sent
+            request.position = len(action.tokens)
+        is_alone = not any(each.is_sent or each.is_busy for each in state.admitted)
+        self._ran_alone = {request} if is_alone else set()
+        request.is_busy = True
+        state.actions.append(action)
+
+    def _has_short_work(self) -> bool:
+        state = self.state
+        short = (each for each in state.admitted if each.is_sent or not state.is_long(each))
+        return any(each.pauses < _PAUSES_FOR_AN_ANSWER for each in short) or any(it.is_rendering for it in state.queue)
+
+    def _conclude(self, request: Request) -> None:
+        """Send a request whose slots are ready, or end it."""
+        state = self.state
+        slots = [state.slots[number] for number in request.slots]
+        would_leak = state.settings.per_key and not all(slot.content.is_open_to(request.tenant) for slot in slots)
+        if request.goal is not Goal.ANSWER or request.is_withdrawn or would_leak:
+            state.release(request)
+            state.actions.append(End(request))
+        elif not request.is_placed_by_server and (request.width > 1 or not self._can_direct(request)):
+            state.release(request)
+            request.is_prefilled, request.has_failed = True, False
+            state.queue.append(request)
+        else:
+            for slot in slots:
+                note_sent(state, slot, request)
+            request.is_sent, self._ran_alone = True, set()
+            state.actions.append(Send(request, tuple(request.slots)))
+        self._has_unsaved_turns |= request.goal is Goal.ANSWER
+
+    def _can_direct(self, request: Request) -> bool:
+        """Whether the server will take the slot that has been prepared: by its number, or as the one most like it."""
+        if request.can_name_slot or request.can_render:
+            return True
+        return not request.has_failed and 0 < self.state.settings.slot_similarity < 1 - 1 / len(request.tokens)
+
+    def _prepare_for_sleep(self) -> None:
+        """Sleep empties every slot. Save the conversations before it, and count on no slot after it."""
+        state, sleep_after_s = self.state, self.state.settings.sleep_after_s
+        if state.admitted:
+            self._busy_at = state.now
+        elif sleep_after_s and self._has_unsaved_turns:
+            if not state.is_before(self._busy_at + min(_SAVE_BEFORE_SLEEP_S, sleep_after_s / 2)):
+                self._has_unsaved_turns = False
+                state.queue.append(Request(Goal.SAVE_ALL))
+        elif sleep_after_s and state.now >= self._busy_at + 0.9 * sleep_after_s:
+            for slot in (each for each in state.slots if each.content.tokens):
+                slot.content = unknown_content(slot.content.tenant)

@@ -1,0 +1,140 @@
+"""All that the scheduler knows, and the questions that placing and preparing a request both ask of it."""
+
+from dataclasses import dataclass, field
+
+from llmhelper.builds.abilities import CHECKPOINT_LEAD
+from llmhelper.cache.costs import Costs
+from llmhelper.cache.protocol import Action, Render, ReportProgress
+from llmhelper.cache.request import RenderedPrompt, Request
+from llmhelper.cache.reuse import ReuseRule
+from llmhelper.cache.slots import Slot
+from llmhelper.snapshots.index import MOST_SNAPSHOTS, SnapshotIndex
+from llmhelper.snapshots.snapshot import Kind, Snapshot
+
+# A long prefill goes in about this many steps. A step is never so short that its request to the server weighs much,
+# nor longer than both a second and the server's own batch.
+_STEPS, _SHORTEST_STEP_S, _LONGEST_STEP_S, _BATCH = 24, 0.1, 1.0, 2048
+
+
+@dataclass(frozen=True)
+class Settings:
+    slots: int
+    per_key: bool = False
+    """Each tenant's requests must find nothing of another's in a slot."""
+    slot_similarity: float = 0.1
+    """The server gives a request that names no slot the idle one most like it, if that holds over this share of it."""
+    sleep_after_s: float = 0
+    """0 if it never sleeps."""
+
+
+@dataclass
+class State:
+    settings: Settings
+    rule: ReuseRule
+    costs: Costs
+    index: SnapshotIndex
+    slots: list[Slot]
+    queue: list[Request] = field(default_factory=list)
+    admitted: list[Request] = field(default_factory=list)
+    """The requests that hold slots."""
+    now: float = 0
+    actions: list[Action] = field(default_factory=list)
+    wake_times: list[float] = field(default_factory=list)
+    """This and `actions` are the output for the current event."""
+
+    @property
+    def free_slots(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.holder is None]
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether there is only one request, so that a save holds up no other."""
+        return len(self.queue) + len(self.admitted) <= 1
+
+    def is_before(self, deadline: float) -> bool:
+        """Whether a wait may go on. If so, the scheduler will be woken at its end."""
+        if self.now < deadline:
+            self.wake_times.append(deadline)
+        return self.now < deadline
+
+    def render(self, request: Request) -> None:
+        if not request.is_rendering:
+            request.is_rendering = True
+            self.actions.append(Render(request))
+
+    def report_progress(self, request: Request, cached: int, processed: int) -> None:
+        if processed > request.reported:
+            request.reported = processed
+            self.actions.append(ReportProgress(request, cached, processed))
+
+    def slot_hit(self, slot: Slot, request: Request) -> int:
+        """A request's hit length in a slot."""
+        if not (request.prompt and slot.content.is_open_to(request.tenant)):
+            return 0
+        if (memo := request.prompt.slot_hits.get(slot.number)) is None or memo[0] != slot.content.serial:
+            memo = slot.content.serial, self.rule.slot_hit(slot.content, request.tokens)
+            request.prompt.slot_hits[slot.number] = memo
+        return memo[1]
+
+    def shared_with_snapshots(self, prompt: RenderedPrompt, tenant: str) -> list[tuple[Snapshot, int]]:
+        """Each snapshot that the tenant may use, with the tokens that it shares with the prompt."""
+        memo, snapshots = prompt.shared, [each for each in self.index.snapshots if each.is_open_to(tenant)]
+        if len(memo) > 2 * MOST_SNAPSHOTS:
+            memo.clear()
+        memo.update((each.key, each.tokens.common(prompt.tokens)) for each in snapshots if each.key not in memo)
+        return [(each, memo[each.key]) for each in snapshots]
+
+    def best_snapshot(self, prompt: RenderedPrompt, tenant: str, length: int = 0) -> tuple[Snapshot | None, int]:
+        """The snapshot that saves the most time, and its hit length.
+
+        With `length`, it is for a prompt of that length which begins as this one does.
+        """
+        length, costs, memo = length or len(prompt.tokens), self.costs, prompt.best_snapshots
+        if length in memo and memo[length][0] == self.index.version:
+            return memo[length][1]
+        hits = [
+            (snapshot, hit)
+            for snapshot, shared in self.shared_with_snapshots(prompt, tenant)
+            if (hit := self.rule.snapshot_hit(len(snapshot.tokens), shared, length)) > 0
+        ]
+        best = max(hits, key=lambda it: costs.prefill_s(it[1]) - costs.restores.seconds(it[0].size), default=(None, 0))
+        memo[length] = self.index.version, best
+        return best
+
+    def can_keep(self, kind: Kind, tokens: int) -> bool:
+        """Whether a snapshot of this length would be of use, and have room."""
+        return tokens >= self.rule.shortest_snapshot and self.index.can_keep(kind, self.costs.snapshot_bytes(tokens))
+
+    def step_tokens(self, whole: int = 0) -> int:
+        """The length of one step of a prefill that has `whole` tokens in all. A shorter prefill takes no steps."""
+        speed, ubatch = self.costs.tokens_per_s, self.rule.ubatch
+        wanted = min(max(whole / _STEPS, speed * _SHORTEST_STEP_S), max(_BATCH, speed * _LONGEST_STEP_S))
+        # Where it takes checkpoints, the server reads a prompt's last tokens in a batch of their own.
+        return max(1, int(wanted / ubatch)) * ubatch + (0 if self.rule.can_cut_back else CHECKPOINT_LEAD)
+
+    def is_long(self, request: Request) -> bool:
+        """Whether an admitted request has more than a step still to prefill."""
+        return request.cached is not None and len(request.tokens) - request.position > self.step_tokens()
+
+    def release(self, request: Request, slots: list[int] | None = None) -> None:
+        """Free some of a request's slots, or else all."""
+        for number in request.slots if slots is None else slots:
+            slot = self.slots[number]
+            slot.holder, slot.offload_below, slot.must_erase = None, 0, False
+        request.slots = [number for number in request.slots if self.slots[number].holder is request]
+        if slots is None:
+            self.admitted.remove(request)
+            self.pin(request, None)
+
+    def take(self, request: Request, slot: Slot, *, offload: bool) -> None:
+        slot.holder = request
+        slot.offload_below = 1 << 32 if offload and slot.content.conversation else 0
+        request.slots.append(slot.number)
+
+    def pin(self, request: Request, snapshot: Snapshot | None) -> None:
+        """Protect the snapshot that a request plans to restore, in place of any earlier one."""
+        if request.pinned:
+            request.pinned.pins -= 1
+        request.pinned = snapshot
+        if snapshot:
+            snapshot.pins += 1

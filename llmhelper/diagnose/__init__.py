@@ -1,0 +1,1 @@
+"""Why two prompts part, and why a request missed the cache."""

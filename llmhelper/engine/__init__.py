@@ -1,0 +1,1 @@
+"""Work on one running server's cache: warming, proving, saving and restoring."""

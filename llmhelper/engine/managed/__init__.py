@@ -1,0 +1,1 @@
+"""The cache of a server behind the gateway, whose slots the scheduler owns."""

@@ -1,0 +1,91 @@
+"""Named saves behind the gateway. They are copies of its own snapshots, which it restores when a chat returns."""
+
+import contextlib
+import secrets
+import time
+
+from llmhelper.cache.request import Goal, Request
+from llmhelper.engine.managed.manager import CacheManager
+from llmhelper.engine.served import ServedCache
+from llmhelper.errors import LlmhelperError
+from llmhelper.progress import Progress
+from llmhelper.prompts.sequence import TokenSequence
+from llmhelper.server.slot_file import tokens_in
+from llmhelper.shortage import warning_only
+from llmhelper.snapshots.index import SnapshotIndex
+from llmhelper.snapshots.saves import Outcome, Save, SavedSlot, Saves
+from llmhelper.snapshots.snapshot import SHARED, Snapshot, snapshot_from
+from llmhelper.snapshots.store import NAMED_MARK
+
+
+class ManagedConversations:
+    def __init__(self, cache: ServedCache, manager: CacheManager) -> None:
+        self._plan, self._store, self._manager, self._executor = (
+            cache.plan,
+            cache.setup.store,
+            manager,
+            manager.executor,
+        )
+
+    def offload_all(self, progress: Progress) -> int:
+        """Save the conversations in idle slots. Returns the number that could not be saved."""
+        progress("Saving conversations")
+        self._manager.check_files()
+        return self._executor.run(Request(Goal.SAVE_ALL)).unsaved
+
+    def save(self, name: str, server: str, profile: str, progress: Progress) -> list[Outcome]:
+        """The most recent conversations, in a slot or offloaded, up to as many as there are slots."""
+
+        def pin_latest(index: SnapshotIndex) -> list[Snapshot]:
+            return _pin(index.conversations()[: self._plan.slots], 1)
+
+        failed, chats = self.offload_all(progress), self._executor.with_index(pin_latest)
+        try:
+            slots = [slot for snapshot in chats if (slot := self._copy(snapshot))]
+        finally:
+            self._executor.with_index(lambda index: _pin(chats, -1))
+        failed += len(chats) - len(slots)
+        saves, kind = Saves(self._store), self._plan.footprint.shape.kind
+        if failed and saves.find(name):
+            for slot in slots:
+                self._store.discard(slot.key)
+            raise LlmhelperError(f"A conversation could not be saved. The earlier {name!r} is kept.", "Try again.")
+        if slots:
+            identity = self._manager.transfer.identity
+            saves.put(Save(name, server, profile, kind, identity, False, tuple(slots), time.time()))
+        lost = Outcome(0, False, "not saved: there is no room, or this template's turns do not extend each other.")
+        return [Outcome(slot.tokens, True, "saved") for slot in slots] + [lost] * failed
+
+    def restore(self, slots: tuple[SavedSlot, ...]) -> list[Outcome]:
+        notes = {True: "the gateway has it ready", False: "its file is gone or damaged, or there is no room for it"}
+        return [Outcome(slot.tokens, done := self._adopt(slot), notes[done]) for slot in slots]
+
+    def _copy(self, snapshot: Snapshot) -> SavedSlot | None:
+        key = NAMED_MARK + secrets.token_hex(16)
+        with warning_only("A conversation was not saved"), self._manager.transfer.transit() as file:
+            if self._manager.tiers.check_out(snapshot, file) and self._store.check_in(key, file):
+                self._store.write_note(key, snapshot.note())
+                return SavedSlot(key, len(snapshot.tokens))
+        self._store.discard(key)
+        return None
+
+    def _adopt(self, slot: SavedSlot) -> bool:
+        index = self._manager.index
+        with contextlib.suppress(OSError), self._manager.transfer.transit() as file:
+            if not (self._store.check_out(slot.key, file) and index.can_keep("conversation", file.stat().st_size)):
+                return False
+            # One that was saved without the gateway has no note.
+            noted = snapshot_from(slot.key, 0, self._store.read_note(slot.key))
+            tokens, tenant = (noted.tokens, noted.tenant) if noted else (TokenSequence.of(tokens_in(file)), SHARED)
+            if tokens:
+                snapshot = index.new(tokens, tenant, "conversation", self._executor.now())
+                snapshot.size = self._manager.tiers.bring_in(snapshot, file)
+                self._executor.with_index(lambda index: index.add(snapshot))
+                return True
+        return False
+
+
+def _pin(snapshots: list[Snapshot], change: int) -> list[Snapshot]:
+    for snapshot in snapshots:
+        snapshot.pins += change
+    return snapshots

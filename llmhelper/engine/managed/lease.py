@@ -1,0 +1,118 @@
+"""A client's hold on its slots, from when its request is sent until the server is done with it."""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine
+from typing import Any
+
+from llmhelper.cache.protocol import Finished, Placed, Send
+from llmhelper.engine.managed.executor import Executor, caller_of
+from llmhelper.errors import LlmhelperError
+from llmhelper.prompts.request import ClientRequest
+from llmhelper.server.api import ServerApi, SlotState
+from llmhelper.telemetry.ledger import Expected, Ledger
+
+_FIRST_LOOK_S, _SLOWEST_LOOK_S = 0.01, 0.5
+# A request that was given up before any answer may still be on its way to a slot.
+_PARSING_S = 0.1
+_watchers: set[asyncio.Task[None]] = set()
+
+
+class Lease:
+    """This one is for a request that is not scheduled. Its methods run on the event loop."""
+
+    def __init__(self, body: bytes) -> None:
+        self.body = body
+        self.prefilled, self.prefill_s = 0, 0.0
+        """What the gateway has read for the request, which the server will take for reused."""
+
+    def is_running(self) -> bool:
+        """Whether the log shows that the server has parsed the request, and begun to work on it."""
+        return False
+
+    def finish(self, *, was_refused: bool = False, answer_tokens: int = 0) -> None:
+        """The server is done with the request. Only the first call counts."""
+
+    def abandon(self, answer_tokens: int = 0) -> None:
+        """The gateway no longer follows the answer, which the server may go on with."""
+
+
+class SlotLease(Lease):
+    def __init__(self, executor: Executor, api: ServerApi, ledger: Ledger, client: ClientRequest, send: Send) -> None:
+        request = self._request = send.request
+        super().__init__(client.naming_slot(send.slots[0]) if client.can_name_slot else client.body)
+        self._executor, self._api, self._ledger, self._slots = executor, api, ledger, send.slots
+        self.prefilled, self.prefill_s = request.prefilled, request.prefill_s
+        self._ended, self._is_abandoned = asyncio.Event(), False
+        self._placing: asyncio.Task[None] | None = None
+        waited_s = executor.now() - request.arrived_at
+        self._expected = Expected(request.cached, request.prefilled, caller_of(request).miss_reason, waited_s)
+
+    async def begin(self) -> None:
+        """Call it just before the request is sent."""
+        if len(self._slots) > self._request.width:
+            self._placing = _watch(self._find_slots(await self._look()))
+        for slot in self._slots:
+            self._ledger.expect(slot, self._expected)
+
+    def is_running(self) -> bool:
+        return any(self._ledger.log.running_since(slot) >= self._expected.sent_at for slot in self._slots)
+
+    def finish(self, *, was_refused: bool = False, answer_tokens: int = 0) -> None:
+        if not self._ended.is_set():
+            self._ended.set()
+            finished = Finished(self._request, was_refused, answer_tokens)
+            if self._placing:
+                self._placing.add_done_callback(lambda _: self._report(finished))
+            else:
+                self._report(finished)
+
+    def abandon(self, answer_tokens: int = 0) -> None:
+        if not (self._ended.is_set() or self._is_abandoned):
+            self._is_abandoned = True
+            _watch(self._finish_when_idle(answer_tokens))
+
+    def _report(self, finished: Finished) -> None:
+        self._expected.conclude(finished.was_refused)
+        self._executor.tell(finished)
+
+    async def _finish_when_idle(self, answer_tokens: int) -> None:
+        pause_s = 0 if answer_tokens else _PARSING_S
+        while not await self._ends_within(pause_s):
+            if not any(each.busy for each in await self._look()):
+                self.finish(answer_tokens=answer_tokens)
+            pause_s = min(max(1.5 * pause_s, _FIRST_LOOK_S), _SLOWEST_LOOK_S)
+
+    async def _find_slots(self, before: list[SlotState]) -> None:
+        """Tell the scheduler which slots the server has given the request, so that the others are free again."""
+        tasks, pause_s = {each.id: each.task for each in before}, _FIRST_LOOK_S
+        while tasks:
+            has_ended, now = await self._ends_within(pause_s), await self._look()
+            taken = tuple(each.id for each in now if each.task != tasks[each.id])
+            if now and (has_ended or len(taken) >= self._request.width):
+                self._slots = taken
+                self._executor.tell(Placed(self._request, taken))
+                return
+            if has_ended:
+                return
+            pause_s = min(1.5 * pause_s, _SLOWEST_LOOK_S)
+
+    async def _ends_within(self, seconds: float) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._ended.wait()
+        return self._ended.is_set()
+
+    async def _look(self) -> list[SlotState]:
+        """The states of the request's slots; none if the server does not answer."""
+        with contextlib.suppress(LlmhelperError, RuntimeError):
+            states = await self._executor.loop.run_in_executor(self._executor.slot_threads, self._api.slots)
+            return [each for each in states if each.id in self._slots]
+        return []
+
+
+def _watch(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    task = asyncio.create_task(work)
+    _watchers.add(task)  # the event loop keeps only a weak reference
+    task.add_done_callback(_watchers.discard)
+    return task

@@ -1,0 +1,184 @@
+"""The cache manager of one server behind the gateway: its scheduler, its executor and its snapshots' files."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from llmhelper.builds.abilities import CHECKPOINT_LEAD
+from llmhelper.cache.costs import Costs
+from llmhelper.cache.cuts import GUESSING_SHARE, worth_cutting
+from llmhelper.cache.protocol import Arrived, Bypassed, End, Finished, Send, Withdrawn
+from llmhelper.cache.request import RenderedPrompt
+from llmhelper.cache.reuse import rule_for
+from llmhelper.cache.scheduler import Scheduler
+from llmhelper.cache.state import Settings
+from llmhelper.digests import digest_of
+from llmhelper.engine.managed.executor import Caller, Executor, ServerGoneError
+from llmhelper.engine.managed.lease import Lease, SlotLease
+from llmhelper.engine.managed.rendering import Renderer, request_for
+from llmhelper.engine.managed.slot_actions import SlotActions
+from llmhelper.engine.served import ServedCache
+from llmhelper.progress import Progress
+from llmhelper.prompts.prompt import Prompt
+from llmhelper.prompts.request import ClientRequest
+from llmhelper.prompts.sequence import TokenSequence
+from llmhelper.snapshots.index import Limits, SnapshotIndex
+from llmhelper.snapshots.snapshot import SHARED, Snapshot, Tier
+from llmhelper.snapshots.tiers import Tiers
+from llmhelper.snapshots.transfer import SlotTransfer
+from llmhelper.telemetry.ledger import Ledger
+from llmhelper.units import MIB
+
+_log = logging.getLogger(__name__)
+
+
+class CacheManager:
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        cache: ServedCache,
+        transfer: SlotTransfer,
+        ledger: Ledger,
+        settings: Settings,
+    ) -> None:
+        plan, setup, shape = cache.plan, cache.setup, cache.plan.footprint.shape
+        self._api, self._ledger, self._settings, self.transfer = cache.api, ledger, settings, transfer
+        limits = Limits(plan.memory.cache_ram_mib * MIB, setup.store.limit, setup.daily_writes)
+        self.tiers = Tiers(transfer, setup.store, limits.memory, limits.daily_writes)
+        rule = rule_for(shape.kind)(
+            plan.abilities, plan.footprint.ubatch, plan.checkpoints, plan.checkpoint_gap, shape.window
+        )
+        self.index = SnapshotIndex(transfer.identity, self.tiers.key_prefix, limits, rule.can_cut_back)
+        self.index.written_today = self.tiers.budget.used()
+        for snapshot in self.tiers.stored():
+            self.index.add(snapshot)
+        costs = Costs(lambda tokens: plan.footprint.entry_bytes(tokens, checkpoints=0), cache.read_speed())
+        self._renderer = Renderer(cache.api, plan.context, cache.needs_checkpoints)
+        scheduler, slots = Scheduler(settings, rule, costs, self.index), SlotActions(cache.api, transfer, self.tiers)
+        self.executor = Executor(loop, scheduler, self._renderer, slots, self.tiers)
+        self._noted_hits: dict[str, int] = {each.key: each.hits for each in self.index.snapshots}
+        self._has_ended = False
+        ledger.on_unexpected = lambda slot, began_at: self.executor.post(Bypassed(slot, self.executor.at(began_at)))
+
+    @property
+    def waiting(self) -> int:
+        """The requests that have no slot yet."""
+        return len(self.executor.state.queue)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.executor.state.queue or self.executor.state.admitted)
+
+    async def lease(
+        self,
+        client: ClientRequest,
+        key: str,
+        peer: str,
+        on_progress: Callable[[int, int, int], None],
+        on_broken_off: Callable[[bool], None],
+    ) -> Lease:
+        """Wait until a client's request may go to the server. Raises ServerGoneError.
+
+        `on_broken_off` hears whether the request had been rendered, if the server breaks off while it works for it.
+        """
+        request = request_for(client, digest_of(key)[:32] if self._settings.per_key else SHARED, peer)
+        request.payload = caller = Caller(client, on_progress, lambda: on_broken_off(request.prompt is not None))
+        self.executor.tell(Arrived(request))
+        try:
+            outcome = await _result_of(caller.outcome)
+            if isinstance(outcome, End):
+                raise ServerGoneError
+            lease = SlotLease(self.executor, self._api, self._ledger, client, outcome)
+            await lease.begin()
+        except ServerGoneError:
+            # The scheduler itself has failed, which should not cost a client its answer.
+            if self.executor.is_closed and not (self._has_ended or self._settings.per_key):
+                return Lease(client.body)
+            raise
+        except asyncio.CancelledError:
+            self.executor.tell(Finished(request, was_refused=True) if request.is_sent else Withdrawn(request))
+            raise
+        finally:
+            # The slot table keeps the request, but needs its body only if it was sent without being rendered.
+            if not (request.is_sent and request.can_render):
+                caller.client = None
+        _log.debug("A request goes to slot %d, with %d tokens cached.", outcome.slots[0], request.cached or 0)
+        return lease
+
+    def foresee(self, first: Prompt, second: Prompt, shared: int) -> int:
+        """The tokens that the second chat would reuse after the first."""
+        state = self.executor.state
+        if state.rule.can_cut_back:
+            return shared
+        one, other = (RenderedPrompt(TokenSequence.of(each.tokens)) for each in (first, second))
+        cached, length = state.best_snapshot(one, SHARED)[1], len(one.tokens)
+        seen = [each for _, each in state.shared_with_snapshots(one, SHARED)]
+        possible = self._renderer.cuts_in(first, one, max(seen, default=0), cached)
+        guessing_s = GUESSING_SHARE * state.costs.prefill_s(length - cached)
+        cuts = worth_cutting((each for each in possible if each.at < length), cached, state.costs, guessing_s, True)
+        ends = [state.best_snapshot(other, SHARED)[1], *(cut.at for cut in cuts), length - CHECKPOINT_LEAD]
+        return max((end for end in ends if end <= shared), default=0)
+
+    def check_files(self) -> None:
+        """Forget the snapshots whose files have gone, and bring the others' notes and the day's writes up to date."""
+
+        def check() -> tuple[list[Snapshot], int]:
+            self._write_notes()
+            return self.tiers.missing(self.index.snapshots), self.tiers.budget.used()
+
+        def forget(index: SnapshotIndex) -> None:
+            index.written_today = written_today
+            for snapshot in missing:
+                index.remove(snapshot)
+
+        missing, written_today = self.executor.with_files(check)
+        self.executor.with_index(forget)
+
+    def close(self, progress: Progress) -> None:
+        """Once the server has ended: write to disk what is not there yet. What a full disk does not take stays."""
+        if self._has_ended:
+            return
+        self._has_ended = True
+        self.executor.close()
+        index, now = self.index, self.executor.now()
+        unwritten = sorted(
+            (each for each in index.snapshots if each.tier is not Tier.DISK), key=lambda it: -it.value(now)
+        )
+        for number, snapshot in enumerate(unwritten):
+            progress("Writing conversations to disk", number / len(unwritten))
+            index.written_today = self.tiers.budget.used()
+            if not index.is_worth_writing(snapshot, now):
+                self.tiers.delete(snapshot)
+            elif self.tiers.move(index.to_disk(snapshot, now), now)[0]:
+                snapshot.tier = Tier.DISK
+        for snapshot in index.removed:
+            if snapshot.tier is not Tier.DISK:
+                self.tiers.delete(snapshot)
+        self.tiers.clear_exchange()
+        self._write_notes()
+
+    def take_over(self, ended: "CacheManager") -> None:
+        """Before any request: adopt what an earlier server's manager still has in memory, as far as it fits."""
+        known, now = {each.key for each in self.index.snapshots}, self.executor.now()
+        for snapshot in sorted(ended.index.snapshots, key=lambda each: -each.value(now)):
+            is_wanted = snapshot.key.startswith(self.tiers.key_prefix) and snapshot.key not in known
+            if is_wanted and self.tiers.memory.take_from(ended.tiers.memory, snapshot.key):
+                snapshot.tier, snapshot.pins, snapshot.successors, snapshot.refused_by = Tier.MEMORY, 0, 0, set()
+                self.index.add(snapshot)
+        ended.tiers.memory.clear()
+
+    def _write_notes(self) -> None:
+        hits = {each: each.hits for each in self.index.snapshots if each.tier is Tier.DISK}
+        for snapshot in (each for each in hits if hits[each] != self._noted_hits.get(each.key, 0)):
+            self.tiers.write_note(snapshot)
+        self._noted_hits = {each.key: count for each, count in hits.items()}
+
+
+async def _result_of(outcome: Future[Send | End]) -> Send | End:
+    """A cancelled wait leaves the future to the scheduler."""
+    if not outcome.done():
+        done = asyncio.Event()
+        outcome.add_done_callback(lambda _: done.set())  # on the event loop, which alone completes it
+        await done.wait()
+    return outcome.result()

@@ -1,0 +1,73 @@
+"""Carry out the scheduler's actions on a slot. Each blocks until the server has answered."""
+
+import logging
+import time
+from pathlib import Path
+
+from llmhelper.cache.protocol import (
+    Erase,
+    Erased,
+    Failed,
+    Fault,
+    Prefill,
+    Prefilled,
+    Restore,
+    Restored,
+    Save,
+    Saved,
+    SlotAction,
+    SlotResult,
+)
+from llmhelper.errors import LlmhelperError
+from llmhelper.logs import kind_of
+from llmhelper.server.api import BrokenOffError, RefusedError, ServerApi
+from llmhelper.server.slot_file import starts_with
+from llmhelper.snapshots.tiers import Tiers
+from llmhelper.snapshots.transfer import NotNowError, NotSavedError, SlotTransfer
+
+_log = logging.getLogger(__name__)
+
+
+class SlotActions:
+    def __init__(self, api: ServerApi, transfer: SlotTransfer, tiers: Tiers) -> None:
+        self._api, self._transfer, self._tiers = api, transfer, tiers
+
+    def perform(self, action: SlotAction) -> tuple[SlotResult, Exception | None]:
+        """The action's result, and the error behind a failure. It raises nothing."""
+        try:
+            return self._perform(action, time.perf_counter()), None
+        except NotSavedError as error:
+            _log.warning("A snapshot was not saved: %s", error)
+            return Failed(action, Fault.FILE), error
+        except NotNowError as error:
+            return Failed(action, Fault.SHORTAGE), error
+        except Exception as error:  # the cache must never cost a client its answer
+            # A refusal's message may quote the request.
+            _log.info("a slot could not be prepared: %s", kind_of(error))
+            _log.debug("The slot could not be prepared.", exc_info=error)
+            was_not_reached = isinstance(error, LlmhelperError) and not isinstance(error, RefusedError | BrokenOffError)
+            return Failed(action, Fault.UNREACHED if was_not_reached else Fault.SERVER), error
+
+    def _perform(self, action: SlotAction, began: float) -> SlotResult:
+        match action:
+            case Prefill():
+                usage = self._api.prefill(action.tokens.tokens, action.slot)[1]
+                return Prefilled(action, usage.reused, usage.read, time.perf_counter() - began)
+            case Save():
+                return Saved(action, self._save(action), time.perf_counter() - began)
+            case Restore():
+                tokens = self._transfer.restore_with(
+                    action.slot, lambda file: self._tiers.check_out(action.snapshot, file), action.must_drop_checkpoints
+                )
+                return Restored(action, tokens, time.perf_counter() - began) if tokens else Failed(action, Fault.FILE)
+            case Erase():
+                self._api.erase_slot(action.slot)
+                return Erased(action)
+
+    def _save(self, action: Save) -> int:
+        def holds_its_tokens(file: Path) -> bool:
+            tokens = action.snapshot.tokens.tokens
+            return starts_with(file, (len(tokens), *tokens) if action.is_exact else tokens)
+
+        with self._transfer.saved(action.slot, holds_its_tokens) as (file, _):
+            return self._tiers.bring_in(action.snapshot, file)

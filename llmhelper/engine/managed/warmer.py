@@ -1,0 +1,112 @@
+"""Warm prefixes behind the gateway: save a snapshot at each cut, then measure a request that restores it."""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import replace
+
+from llmhelper.cache.request import Cut, Goal, RenderedPrompt, Request
+from llmhelper.engine.attempt import Attempt, measured_now
+from llmhelper.engine.managed.manager import CacheManager
+from llmhelper.engine.proof import SLACK, proof_tokens, proof_tokens_for
+from llmhelper.engine.served import ServedCache
+from llmhelper.engine.warming import Found, Warmer, Warming
+from llmhelper.progress import Progress
+from llmhelper.prompts import branch_points
+from llmhelper.prompts.cuts import Prefix
+from llmhelper.prompts.sequence import Tokens, TokenSequence
+from llmhelper.server.api import RefusedError
+from llmhelper.server.usage import Usage
+from llmhelper.snapshots.index import leaves
+from llmhelper.snapshots.snapshot import PUBLIC, Kind, Snapshot
+from llmhelper.status import Method, PrefixStatus
+
+# A damaged snapshot shows only when it is restored, and is then made again.
+_TRIES = 3
+
+
+class ManagedWarmer(Warmer):
+    def __init__(self, cache: ServedCache, manager: CacheManager) -> None:
+        super().__init__(cache)
+        self._manager, self._executor, self._index = manager, manager.executor, manager.index
+        self._from_clients: dict[Snapshot, PrefixStatus] = {}
+        self._from_files: list[Snapshot] = []
+
+    def warm(self, found: Found, progress: Progress) -> Warming:
+        self._manager.check_files()
+        self._mark(self._from_files, "prefix")
+        self._from_files, attempts = [], [Attempt(each, refusal=self.refusal(each)) for each in found.prefixes]
+        for attempt in (each for each in attempts if each.refusal is None):
+            with attempt.noting_refusal():
+                for _ in range(_TRIES):
+                    attempt.method = self._save_cuts(attempt, progress)
+                    progress("Measuring reuse")
+                    tokens = proof_tokens_for(self._cache.api, attempt.prefix)
+                    attempt.measured(self._prove(tokens, PUBLIC) if tokens else Usage(0, len(attempt.prefix.tokens)))
+                    if not self.has_lost_some():
+                        break
+                    self._from_files = [each for each in self._from_files if each in self._index.snapshots]
+        statuses = [self.report(attempt, prefix_count=1) for attempt in attempts]
+        return Warming(found, statuses + found.unusable + self.clients_prefixes(), found.warnings)
+
+    def warm_clients_prefixes(self, progress: Progress) -> None:
+        """At a start: measure the most valuable of the prefixes that clients have sent, which leaves each in a slot."""
+        now, chosen = self._executor.now(), list[Snapshot]()
+        for snapshot in sorted(self._index.snapshots, key=lambda each: (-each.value(now), -len(each.tokens))):
+            is_wanted = snapshot.kind == "prefix" and snapshot.tenant != PUBLIC and len(chosen) < self._plan.slots
+            if is_wanted and snapshot in leaves([snapshot, *chosen, *self._from_files]):
+                chosen.append(snapshot)
+                progress("Warming the prefixes that clients use most")
+                with contextlib.suppress(RefusedError):
+                    self._measure(snapshot)
+
+    def clients_prefixes(self) -> list[PrefixStatus]:
+        return [status for snapshot, status in self._from_clients.items() if snapshot in self._index.snapshots]
+
+    def has_lost_some(self) -> bool:
+        return not all(each in self._index.snapshots for each in self._from_files)
+
+    def _save_cuts(self, attempt: Attempt, progress: Progress) -> Method:
+        prefix, whole, snapshot = attempt.prefix, TokenSequence.of(attempt.prefix.tokens), None
+        for cut in prefix.cuts if self._cache.needs_checkpoints else prefix.cuts[-1:]:
+            if not self._index.find(whole.first(cut), PUBLIC):
+                # A cut lies before a prompt's last token, so the prompt gets one more.
+                prompt = RenderedPrompt(TokenSequence.of((*prefix.tokens[:cut], -1)))
+                request = Request(Goal.WARM, prompt=prompt, cuts=[Cut(cut, "warm"), *self._guesses(prefix, whole)])
+                self._executor.run(request, lambda fraction: progress(f"Warming {prefix.name}", fraction))
+                attempt.tokens_read += request.prefilled
+            if snapshot := self._index.find(whole.first(cut), PUBLIC):
+                self._mark([snapshot], "warm")
+                self._from_files.append(snapshot)
+        return "replayed" if not snapshot else "read" if attempt.tokens_read else "restored"
+
+    def _guesses(self, prefix: Prefix, tokens: TokenSequence) -> list[Cut]:
+        """A prefix is read only once, so it is now that it must be cut for the chats that no file foresees."""
+        if not self._cache.needs_checkpoints:
+            return []
+        api, body = self._cache.api, prefix.sources[0].body
+        chat = body.dialect.to_chat(body.request)
+        places = [*branch_points.volatile_texts(api, chat, api.render(chat), tokens), *branch_points.grid(len(tokens))]
+        return [Cut(at, "guess") for at in places]
+
+    def _mark(self, snapshots: Iterable[Snapshot], kind: Kind) -> None:
+        for snapshot in snapshots:
+            snapshot.kind = kind
+
+    def _prove(self, tokens: Tokens, tenant: str) -> Usage:
+        request = self._executor.run(Request(Goal.PROVE, tenant, prompt=RenderedPrompt(TokenSequence.of(tokens))))
+        read = min(len(tokens), request.prefilled)
+        return Usage(len(tokens) - read, read)
+
+    def _measure(self, snapshot: Snapshot) -> None:
+        length = len(snapshot.tokens)
+        usage = self._prove(proof_tokens(self._cache.api, snapshot.tokens.tokens), snapshot.tenant)
+        if usage.reused >= length - SLACK:
+            name = f"clients' prefix {len(self._from_clients) + 1}"
+            self._from_clients[snapshot] = replace(
+                PrefixStatus(name, [], "any", measured_now(), True, length, [length]),
+                method="restored",
+                warmup_read_tokens=usage.read,
+                reused_tokens=usage.reused,
+                prompt_tokens=usage.prompt,
+                reuse=usage.reused / usage.prompt,
+            )

@@ -1,0 +1,102 @@
+"""What a request must show before the gateway spends memory on it: sound headers, a key, and a body within limits."""
+
+import asyncio
+import contextlib
+import hashlib
+from collections.abc import AsyncIterator, Iterable, Mapping
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from llmhelper.gateway import limits
+from llmhelper.gateway.connections import HEAD_TOO_LARGE, connection_of
+from llmhelper.gateway.limits import TurnedAwayError
+from llmhelper.units import format_size
+
+# Of two such headers, the gateway and the server might each take another.
+_SINGLE_HEADERS = ("Authorization", "X-Api-Key", "Content-Type")
+
+
+def key_in(headers: Mapping[str, str]) -> str:
+    """A request's key, found as the server finds it."""
+    return (headers.get("Authorization") or headers.get("X-Api-Key") or "").removeprefix("Bearer ")
+
+
+def check_headers(request: web.BaseRequest) -> None:
+    if len(request.raw_path) + sum(len(name) + len(value) for name, value in request.raw_headers) > limits.HEAD_BYTES:
+        raise TurnedAwayError(431, HEAD_TOO_LARGE)
+    for name in _SINGLE_HEADERS:
+        if len(request.headers.getall(name, ())) > 1:
+            raise TurnedAwayError(400, f"The request has more than one {name} header.")
+
+
+class Keys:
+    """The keys that the server accepts. With none, it accepts everyone."""
+
+    def __init__(self, keys: Iterable[str] = ()) -> None:
+        # Looking up a digest takes a time that says nothing of the key.
+        self._digests = frozenset(map(_digest, keys))
+
+    def admit(self, request: web.BaseRequest) -> bool:
+        return not self._digests or _digest(key_in(request.headers)) in self._digests
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+
+
+def invalid_key() -> TurnedAwayError:
+    return TurnedAwayError(401, "Invalid API Key")
+
+
+class Bodies:
+    """The bodies that are in memory, from their first byte to the end of their answers."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[object, int] = {}
+
+    @contextlib.asynccontextmanager
+    async def of(self, request: web.BaseRequest) -> AsyncIterator[bytes]:
+        try:
+            body = await self._read(request)
+            with connection_of(request).in_use():
+                yield body
+        finally:
+            self._sizes.pop(id(request), None)
+
+    async def _read(self, request: web.BaseRequest) -> bytes:
+        if not request.body_exists:
+            return b""
+        if request.headers.get("Content-Encoding", "identity").lower() != "identity":
+            raise TurnedAwayError(415, "The gateway takes no compressed body.")
+        _check_size(request.content_length or 0)
+        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        body, loop = bytearray(), asyncio.get_running_loop()
+        began = loop.time()
+        try:
+            async with asyncio.timeout(limits.BODY_PAUSE_S) as deadline:
+                async for chunk in request.content.iter_any():
+                    body += chunk
+                    connection_of(request).note_progress()
+                    self._charge(request, len(body))
+                    earned = began + len(body) / limits.SLOWEST_BODY_BYTES_PER_S
+                    deadline.reschedule(min(loop.time(), earned) + limits.BODY_PAUSE_S)
+        except TimeoutError:
+            raise TurnedAwayError(408, "The request's body came too slowly.") from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise TurnedAwayError(400, "The request's body is not framed as its headers say.") from None
+        return bytes(body)
+
+    def _charge(self, request: web.BaseRequest, size: int) -> None:
+        _check_size(size)
+        self._sizes[id(request)] = size
+        large = sum(each for each in self._sizes.values() if each > limits.LARGE_BODY_BYTES)
+        is_one_too_many = size > limits.LARGE_BODY_BYTES and large > limits.ALL_LARGE_BODIES_BYTES
+        if is_one_too_many or sum(self._sizes.values()) > limits.ALL_BODIES_BYTES:
+            raise TurnedAwayError(503, "The gateway holds too many large requests.")
+
+
+def _check_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        raise TurnedAwayError(413, f"The gateway takes bodies of up to {format_size(limits.BODY_BYTES)}.")

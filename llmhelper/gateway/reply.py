@@ -1,0 +1,132 @@
+"""The client's side of one request: pings and progress while it is held, and then the answer or an error."""
+
+import asyncio
+import contextlib
+import json
+import secrets
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from aiohttp import web
+
+from llmhelper.gateway import limits
+from llmhelper.prompts.conversion import Json
+from llmhelper.prompts.dialects import CHAT, MESSAGES, RESPONSES
+from llmhelper.prompts.routes import COMPLETIONS, dialect_at
+
+_PING = b":\n\n"
+
+
+class Reply:
+    """Until a held stream's first ping or progress, nothing is sent, so that a refusal keeps its status."""
+
+    def __init__(self, request: web.BaseRequest, route: str = "") -> None:
+        self._request, self._route, self.dialect = request, route, dialect_at(route)
+        self.response = web.StreamResponse()
+        self.has_answer = False
+        """The client has been sent some of the server's own reply."""
+        self.has_announced = False
+        """The gateway has sent the event that opens a stream of the Responses API."""
+        self._holding: asyncio.Task[None] | None = None
+        self._progress: asyncio.Queue[Json] = asyncio.Queue()
+        self._wants_progress, self._id, self._began_at = False, secrets.token_hex(16), time.monotonic()
+
+    @property
+    def is_open(self) -> bool:
+        return self.response.prepared
+
+    def keep_alive(self, options: Mapping[str, Any], ping_s: float, headers: Mapping[str, str]) -> None:
+        """Ping a client that has asked for a stream, as the server would. `options` are its body's."""
+        if options.get("stream") is not True or not (self.dialect or self._route in (*COMPLETIONS, "/infill")):
+            return
+        if self.dialect is not MESSAGES:  # the server drops these keys from Anthropic's bodies
+            self._wants_progress = options.get("return_progress") is True
+            ping_s = asked if isinstance(asked := options.get("sse_ping_interval"), int | float) else ping_s
+        self._holding = asyncio.create_task(self._hold(ping_s if ping_s > 0 else None, headers))
+
+    def report_progress(self, total: int, cached: int, processed: int) -> None:
+        if self._wants_progress:
+            waited_ms = round(1000 * (time.monotonic() - self._began_at))
+            self._progress.put_nowait({"total": total, "cache": cached, "processed": processed, "time_ms": waited_ms})
+
+    def stop_pinging(self) -> None:
+        if self._holding:
+            self._holding.cancel()
+
+    async def begin(self, status: int, reason: str | None, headers: Iterable[tuple[str, str]]) -> None:
+        """Pass on the server's headers, unless the gateway has sent its own."""
+        if not self.is_open:
+            self.stop_pinging()
+            self.has_answer = True
+            self.response.set_status(status, reason)
+            self.response.headers.extend(headers)
+            await self._send(b"")
+
+    async def write(self, chunk: bytes) -> None:
+        self.stop_pinging()
+        self.has_answer = True
+        await self._send(chunk)
+
+    async def fail(self, status: int, body: bytes) -> None:
+        """End an open stream with an error, given as the server's JSON, in the form of the stream's dialect."""
+        error: Json = {"code": status, "message": f"HTTP {status}", "type": "server_error"}
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            error |= json.loads(body)["error"]
+        if self.dialect is MESSAGES:
+            await self.write(_event({"type": "error", "error": error}, is_named=True))
+        elif self.dialect is RESPONSES:
+            described = {"type": "error", "code": error["type"], "message": error["message"], "error": error}
+            await self.write(_event(described, is_named=True))
+        else:
+            await self.write(_event({"error": error}))
+
+    async def _hold(self, ping_s: float | None, headers: Mapping[str, str]) -> None:
+        while True:
+            try:
+                async with asyncio.timeout(ping_s):
+                    chunk = self._progress_events(await self._progress.get())
+            except TimeoutError:
+                chunk = _PING
+            if not self.is_open:
+                self.response.headers.update(
+                    {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no", **headers}
+                )
+            await self._send(chunk)
+
+    def _progress_events(self, progress: Json) -> bytes:
+        """In the form that the server gives its own."""
+        reported, created = {"prompt_progress": progress}, int(time.time())
+        if self.dialect is RESPONSES:
+            about = {"response": {"id": f"resp_{self._id}", "object": "response", "status": "in_progress"}}
+            opening = b"" if self.has_announced else _event({"type": "response.created"} | about, is_named=True)
+            self.has_announced = True
+            return opening + _event({"type": "response.in_progress"} | about | reported, is_named=True)
+        choice: Json
+        if self.dialect is CHAT:
+            kind, choice = "chat.completion.chunk", {"delta": {"role": "assistant", "content": None}}
+        elif self._route == "/v1/completions":
+            kind, choice = "text_completion", {"text": "", "logprobs": None}
+        else:
+            counts = {"tokens_predicted": 0, "tokens_evaluated": progress["total"]}
+            return _event({"index": 0, "content": "", "tokens": [], "stop": False, "id_slot": -1} | counts | reported)
+        chunk: Json = {"id": f"chatcmpl-{self._id}", "object": kind, "created": created, "model": ""}
+        return _event(chunk | {"choices": [choice | {"index": 0, "finish_reason": None}]} | reported)
+
+    async def _send(self, chunk: bytes) -> None:
+        """A client that has stopped reading is treated as one that has hung up."""
+        try:
+            async with asyncio.timeout(limits.SEND_S):
+                if not self.is_open:
+                    await self.response.prepare(self._request)
+                if chunk:
+                    await self.response.write(chunk)
+        except (TimeoutError, ConnectionError):
+            if self._request.transport:
+                self._request.transport.abort()
+            raise asyncio.CancelledError from None
+
+
+def _event(data: Json, *, is_named: bool = False) -> bytes:
+    name = f"event: {data['type']}\n" if is_named else ""
+    return f"{name}data: {json.dumps(data, separators=(',', ':'))}\n\n".encode()

@@ -1,0 +1,79 @@
+"""Positions in a prompt at which another chat is likely to branch from it."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from llmhelper.prompts.conversion import Json, text_of
+from llmhelper.prompts.habits import DATE
+from llmhelper.prompts.prompt import opening_length
+from llmhelper.prompts.sequence import TokenSequence
+from llmhelper.server.api import RefusedError, ServerApi
+
+# Shares of the prefix, the most useful first. People's and projects' texts come last, so the grid is finest there.
+_GRID = (0.96, 0.92, 0.84, 0.64, 0.40, 0.88, 0.76, 0.52, 0.80, 0.25, 0.70, 0.12)
+_CLOSING_CHARACTERS = 200
+_FOLDER = re.compile(r"(?:working directory|cwd|workspace root)\W{1,12}(?:/|[A-Z]:\\|~)", re.IGNORECASE)
+_ANOTHER_TOOL = {
+    "type": "function",
+    "function": {"name": "zq", "description": "", "parameters": {"type": "object", "properties": {}}},
+}
+
+
+def first_questions(api: ServerApi, chat: Json, text: str, tokens: TokenSequence) -> list[int]:
+    """Where the first user message starts, and the last before any answer: some clients send their own notes first."""
+    opening = chat["messages"][: opening_length(chat["messages"])]
+    users = [n for n, message in enumerate(opening) if message.get("role") == "user"]
+    starts = []
+    for at in sorted({*users[:1], *users[-1:]}):
+        start, is_exact = (
+            _start_of_last(api, opening[at], text, tokens) if at == len(chat["messages"]) - 1 else (0, False)
+        )
+        other = opening[at] | {"content": "(7)" if text_of(opening[at])[:1].isalpha() else "Alpha"}
+        starts += [start] if is_exact else _branch_point(api, chat | {"messages": [*opening[:at], other]}, tokens)
+    return starts
+
+
+def last_question(api: ServerApi, chat: Json, text: str, tokens: TokenSequence) -> int:
+    """Where the last message starts, or a token earlier, if it is a question that follows an answer; otherwise 0."""
+    messages = chat["messages"]
+    is_question = messages[-1].get("role") == "user" and opening_length(messages) < len(messages)
+    return _start_of_last(api, messages[-1], text, tokens)[0] if is_question else 0
+
+
+def _start_of_last(api: ServerApi, message: Json, text: str, tokens: TokenSequence) -> tuple[int, bool]:
+    """Where a chat's last message starts, or 0, and whether that is certain.
+
+    It is counted from the prompt's end, which costs far less than rendering a variant of the whole chat.
+    """
+    words = text_of(message).strip()
+    if not words or (at := text.rfind(words)) < 0:
+        return 0, False
+    rest = api.tokenize(text[at:], whole_prompt=False)
+    is_aligned = tokens.packed.endswith(TokenSequence.of(rest).packed)
+    # A short message may also be found among the template's closing tags.
+    is_unique = text.find(words, max(0, at - _CLOSING_CHARACTERS)) == at and text_of(message).startswith(words)
+    return max(0, len(tokens) - len(rest) - (not is_aligned)), is_aligned and is_unique
+
+
+def volatile_texts(api: ServerApi, chat: Json, text: str, tokens: TokenSequence) -> Iterator[int]:
+    """Just before a date or a working folder, and at the end of the tools."""
+    opening = chat["messages"][: opening_length(chat["messages"])]
+    end = text.find(text_of(opening[-1])[-40:]) if opening else 0
+    for pattern in (_FOLDER, DATE):
+        if found := pattern.search(text, 0, end + 40):
+            yield tokens.common(TokenSequence.of(api.tokenize(text[: found.start()])))
+    if chat.get("tools"):
+        yield from _branch_point(api, chat | {"messages": opening, "tools": [*chat["tools"], _ANOTHER_TOOL]}, tokens)
+
+
+def grid(prefix: int, opening: int = 0) -> list[int]:
+    """Through the prefix, and on through a first message that is long enough to hold shared notes."""
+    ends = [prefix, opening] if opening > 1.1 * prefix else [prefix]
+    return [int(share * end) for share in _GRID for end in ends]
+
+
+def _branch_point(api: ServerApi, variant: Json, tokens: TokenSequence) -> list[int]:
+    with contextlib.suppress(RefusedError):
+        return [tokens.common(TokenSequence.of(api.tokenize(api.render(variant))))]
+    return []

@@ -1,0 +1,91 @@
+"""The three request dialects."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from llmhelper.prompts.conversion import Json, messages_to_chat, responses_to_chat
+
+_TEXT_BLOCKS = ("text", "input_text", "output_text")
+_SPEAKERS = ("system", "developer", "user", "assistant")
+_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "image")
+# These shape the reply and where it is computed, never the prompt.
+_DELIVERY_KEYS = frozenset(
+    "stream stream_options n n_cmpl id_slot n_predict max_tokens max_completion_tokens max_output_tokens".split()  # noqa: SIM905
+)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    route: str
+    count_route: str | None
+    turns_key: str
+    limit_key: str
+    to_chat: Callable[[Json], Json]
+
+    def turns(self, body: Json) -> list[Json]:
+        turns = body[self.turns_key]
+        return [_user(turns)] if isinstance(turns, str) else list(turns)
+
+    def text_only(self, body: Json) -> Json:
+        """The request up to the first thing that cannot be rendered here, ending in a user's turn."""
+        kept = []
+        for turn in self.turns(body):
+            if self._is_text(turn):
+                kept.append(turn)
+                continue
+            if turn.get("role") == "user" and (leading := _leading_text(turn.get("content"))):
+                kept.append(turn | {"content": leading})
+            break
+        if not kept or kept[-1].get("role") != "user":
+            kept.append(_user("Hello"))
+        settings = {key: value for key, value in body.items() if key not in _DELIVERY_KEYS}
+        return settings | {self.turns_key: kept, self.limit_key: 1}
+
+    def asking(self, body: Json, question: str) -> Json:
+        """The same client opening a new chat with another question."""
+        turns = self.turns(body)
+        first = next(n for n, turn in enumerate(turns) if turn.get("role") == "user")
+        return body | {self.turns_key: [*turns[:first], turns[first] | {"content": question}]}
+
+    def _is_text(self, turn: Json) -> bool:
+        content = turn.get("content")
+        all_text = isinstance(content, str) or (isinstance(content, list) and _leading_text(content) == content)
+        if self.name == "chat":
+            return all_text or content is None
+        return all_text and turn.get("role") in _SPEAKERS
+
+
+def _user(content: str) -> Json:
+    return {"role": "user", "content": content}
+
+
+def _leading_text(content: Any) -> list[Json]:
+    blocks = []
+    for block in content if isinstance(content, list) else []:
+        if block.get("type") not in _TEXT_BLOCKS:
+            break
+        blocks.append(block)
+    return blocks
+
+
+CHAT = Dialect("chat", "/v1/chat/completions", None, "messages", "max_tokens", dict)
+MESSAGES = Dialect("messages", "/v1/messages", "/v1/messages/count_tokens", "messages", "max_tokens", messages_to_chat)
+RESPONSES = Dialect(
+    "responses", "/v1/responses", "/v1/responses/input_tokens", "input", "max_output_tokens", responses_to_chat
+)
+DIALECTS = {dialect.name: dialect for dialect in (CHAT, MESSAGES, RESPONSES)}
+
+
+def dialect_of(body: Json) -> Dialect:
+    """A body with none of Anthropic's marks renders the same as chat completions."""
+    if "messages" not in body:
+        return RESPONSES
+    blocks = [block for turn in body["messages"] if isinstance(turn.get("content"), list) for block in turn["content"]]
+    anthropic = (
+        "system" in body
+        or any("input_schema" in tool for tool in body.get("tools") or [])
+        or any(block.get("type") in _ANTHROPIC_BLOCKS for block in blocks)
+    )
+    return MESSAGES if anthropic else CHAT

@@ -1,0 +1,59 @@
+"""What a chat template does to a prompt once the chat has gone on, measured by rendering a marked chat."""
+
+import json
+from dataclasses import dataclass
+from functools import lru_cache
+
+from llmhelper.builds.abilities import CHECKPOINT_LEAD
+from llmhelper.prompts.conversion import Json
+from llmhelper.prompts.cuts import common_length
+from llmhelper.prompts.habits import PROBE_CHAT, PROBE_TOOLS
+from llmhelper.prompts.prompt import Prompt, settings_of
+from llmhelper.server.api import RefusedError, ServerApi
+
+# More than an answer's opening tags: the template moves the tools, say.
+_LONGEST_TAIL = 16
+_CALL = {"id": "zq1234567", "type": "function", "function": {"name": "zqB", "arguments": '{"path": "zq"}'}}
+_TOOL_LOOP: list[Json] = [
+    *PROBE_CHAT[:2],
+    {"role": "assistant", "content": "", "reasoning_content": "zqE", "tool_calls": [_CALL]},
+    {"role": "tool", "tool_call_id": _CALL["id"], "content": "zqG"},
+]
+
+
+@dataclass(frozen=True)
+class Traits:
+    tail: int | None
+    """The tokens to leave off a prompt for the next turn to extend the rest; None if there is no such number.
+
+    It is at least three, since going back to the server's last checkpoint must read a token.
+    """
+    drops_thinking: bool = False
+    """A new question changes how the tool calls before it are written."""
+
+
+class TemplateProbe:
+    def __init__(self, api: ServerApi) -> None:
+        self._api = api
+        self._measured = lru_cache(maxsize=32)(self._measure)
+
+    def traits_for(self, chat: Json) -> Traits:
+        return self._measured(json.dumps(settings_of(chat) | ({"tools": PROBE_TOOLS} if chat.get("tools") else {})))
+
+    def _measure(self, settings: str) -> Traits:
+        chat = json.loads(settings)
+        tail = self._rewritten(chat, PROBE_CHAT[:2])
+        if tail is None or tail > _LONGEST_TAIL:
+            return Traits(None)
+        in_a_loop = self._rewritten(chat, _TOOL_LOOP) if "tools" in chat else None
+        return Traits(max(tail, CHECKPOINT_LEAD - 1), drops_thinking=(in_a_loop or 0) > tail + CHECKPOINT_LEAD)
+
+    def _rewritten(self, chat: Json, messages: list[Json]) -> int | None:
+        """The last tokens of a prompt that change when an answer and a question follow."""
+        try:
+            first, later = (
+                Prompt.of(self._api, chat | {"messages": it}) for it in (messages, messages + PROBE_CHAT[2:])
+            )
+        except RefusedError:
+            return None
+        return len(first.tokens) - common_length(first.tokens, later.tokens)

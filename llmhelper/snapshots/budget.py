@@ -1,0 +1,24 @@
+"""The bytes that the gateways of one home may add to the store in a day, to spare the disk."""
+
+import contextlib
+from datetime import date
+from pathlib import Path
+
+from llmhelper.files import locked, read_json, write_json
+
+_VERSION = 1
+
+
+class WriteBudget:
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / "written.json"
+
+    def used(self) -> int:
+        record = read_json(self._file) or {}
+        used = record.get("bytes") if record.get("day") == date.today().isoformat() else 0
+        return used if isinstance(used, int) else 0
+
+    def spend(self, size: int) -> None:
+        with contextlib.suppress(OSError), locked(self._file.with_suffix(".lock")):
+            record = {"version": _VERSION, "day": date.today().isoformat(), "bytes": self.used() + size}
+            write_json(self._file, record, durable=False)

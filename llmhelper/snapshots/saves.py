@@ -1,0 +1,99 @@
+"""Named sets of saved conversations. Their slot files lie in the snapshot store, under its one cap."""
+
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from llmhelper.errors import LlmhelperError
+from llmhelper.files import read_json, write_json
+from llmhelper.home import checked_name
+from llmhelper.snapshots.store import SnapshotStore
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class SavedSlot:
+    key: str
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Save:
+    name: str
+    server: str
+    profile: str
+    model_kind: str
+    identity: str
+    automatic: bool
+    slots: tuple[SavedSlot, ...]
+    """The most recently used first."""
+    saved_at: float
+
+    @property
+    def age_s(self) -> float:
+        return max(0, time.time() - self.saved_at)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The result of saving or restoring one conversation."""
+
+    tokens: int
+    done: bool
+    note: str
+
+
+class Saves:
+    def __init__(self, store: SnapshotStore) -> None:
+        self._store, self._folder = store, store.saves_folder
+
+    def all(self) -> list[Save]:
+        """Every save, the newest first."""
+        return sorted(filter(None, map(_read, self._folder.glob("*.json"))), key=lambda save: -save.saved_at)
+
+    def find(self, name: str) -> Save | None:
+        return _read(self._path(name))
+
+    def slots_of(self, name: str, identity: str) -> tuple[SavedSlot, ...]:
+        """A save's conversations, if a server of this identity may restore them."""
+        save = self.find(name)
+        if save and save.identity != identity:
+            raise LlmhelperError(
+                f"{name!r} was saved under another model, build or settings, and would change answers here.",
+                f"Switch to the profile {save.profile!r} as it was then.",
+            )
+        return save.slots if save else ()
+
+    def put(self, save: Save) -> None:
+        """Record a save whose files are in the store already. An earlier save of that name is deleted only now."""
+        earlier = self.find(save.name)
+        try:
+            if earlier and save.automatic and not earlier.automatic:
+                raise LlmhelperError(f"A named save is called {save.name!r}.", "Prune it, or save it by another name.")
+            write_json(self._path(save.name), {"version": _VERSION} | asdict(save))
+        except (OSError, LlmhelperError):
+            for slot in save.slots:
+                self._store.discard(slot.key)
+            raise
+        for slot in set(earlier.slots) - set(save.slots) if earlier else ():
+            self._store.discard(slot.key)
+
+    def remove(self, save: Save) -> None:
+        for slot in save.slots:
+            self._store.discard(slot.key)
+        self._path(save.name).unlink(missing_ok=True)
+
+    def _path(self, name: str) -> Path:
+        return self._folder / f"{checked_name(name, 'save')}.json"
+
+
+def _read(path: Path) -> Save | None:
+    document = read_json(path) or {}
+    if document.pop("version", None) != _VERSION:
+        return None
+    try:
+        slots = tuple(SavedSlot(**slot) for slot in document.pop("slots"))
+        return Save(slots=slots, **document)
+    except (KeyError, TypeError):
+        return None

@@ -1,0 +1,158 @@
+"""The snapshot store: slot files by key, checksummed, with one cap for the whole home.
+
+A snapshot is one file, `v1/KEY.CHECKSUM.slot`, so a single rename publishes both it and its checksum.
+"""
+
+import contextlib
+import os
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from llmhelper.digests import checksum
+from llmhelper.errors import BadInputError
+from llmhelper.files import flush_to_disk, locked, private_folder, read_json, write_json
+from llmhelper.units import GIB, parse_size
+
+LIMIT_VARIABLE = "LLMHELPER_SNAPSHOT_LIMIT"
+WRITES_VARIABLE = "LLMHELPER_DAILY_WRITES"
+_DEFAULTS = {LIMIT_VARIABLE: 20 * GIB, WRITES_VARIABLE: 100 * GIB}
+_FORMAT = "v1"
+# Begins the key of a saved conversation, which serves one chat where a prefix serves them all.
+CONVERSATION_MARK = "chat-"
+# Begins the key of a conversation in a named save, which only the operator deletes.
+NAMED_MARK = CONVERSATION_MARK + "named-"
+# Begins the key of a snapshot that a gateway took of its own accord.
+GATEWAY_MARK = "auto-"
+_EVICTION_ORDER = (GATEWAY_MARK, CONVERSATION_MARK, "")
+
+
+def configured_limit(variable: str = LIMIT_VARIABLE) -> int:
+    written = os.environ.get(variable)
+    limit = parse_size(written) if written else _DEFAULTS[variable]
+    if limit is None:
+        raise BadInputError(f"{variable} is {written!r:.60}, which is no size.", "Write 20GiB, or 0 for none.")
+    return limit
+
+
+class SnapshotStore:
+    def __init__(self, root: Path, limit: int) -> None:
+        self._folder = root / _FORMAT
+        self._lock, self.saves_folder = root / "store.lock", root / "saves"
+        self.root, self.limit = root, limit
+
+    def file_of(self, key: str) -> Path | None:
+        """A snapshot's file. It is unverified, so not for a server to read."""
+        return next(self._folder.glob(f"{key}.*.slot"), None)
+
+    def sizes(self) -> dict[str, int]:
+        """The size of each snapshot's file, by key."""
+        with locked(self._lock):
+            return {_key_of(path): path.stat().st_size for path in self._folder.glob("*.slot")}
+
+    def check_out(self, key: str, target: Path) -> bool:
+        """Put a verified copy at `target`. A damaged snapshot counts as missing, and is evicted."""
+        with locked(self._lock):
+            stored = self.file_of(key)
+            if stored is None:
+                return False
+            os.utime(stored, ns=(time.time_ns(),) * 2)
+            try:
+                os.link(stored, target)
+            except OSError:
+                shutil.copyfile(stored, target)
+        if stored.name == f"{key}.{checksum(target)}.slot":
+            return True
+        target.unlink()
+        with locked(self._lock):
+            if not self._is_named(key):
+                _unlink(stored)
+        return False
+
+    def check_in(self, key: str, source: Path, durable: bool = True) -> bool:
+        """Move a file in, evicting a gateway's, then conversations, then prefixes. False if there is no room."""
+        size = source.stat().st_size
+        if not self._can_make_room(key, size):
+            return False
+        source.chmod(0o600)
+        if durable:
+            flush_to_disk(source)
+        name = f"{key}.{checksum(source)}.slot"
+        with locked(self._lock):
+            self._remove(key)
+            self._evict_to(self.limit - size)
+            source.replace(private_folder(self._folder) / name)
+        return True
+
+    def write_note(self, key: str, note: dict[str, Any]) -> None:
+        """Write a snapshot's note, which is deleted with the snapshot."""
+        with locked(self._lock):
+            if self.file_of(key):
+                write_json(self._folder / f"{key}.note", note, indent=None, durable=False)
+
+    def read_note(self, key: str) -> dict[str, Any] | None:
+        return read_json(self._folder / f"{key}.note")
+
+    def discard(self, key: str) -> None:
+        with locked(self._lock):
+            self._remove(key)
+
+    def evict(self, key: str) -> None:
+        """Discard a snapshot, unless it is part of a named save."""
+        with locked(self._lock):
+            if not self._is_named(key):
+                self._remove(key)
+
+    def trim(self) -> None:
+        """Apply a cap that was lowered."""
+        with locked(self._lock):
+            self._evict_to(self.limit)
+
+    def _can_make_room(self, key: str, size: int) -> bool:
+        """Whether a file could fit. A named save gives way to nothing, and a prefix not to a conversation."""
+        sizes, listed = self.sizes(), self._listed_in_named_saves()
+        is_conversation = key.startswith(CONVERSATION_MARK)
+        staying = (
+            taken
+            for other, taken in sizes.items()
+            if self._is_named(other, listed) or (is_conversation and not other.startswith(_EVICTION_ORDER[:2]))
+        )
+        return size + sum(staying) <= self.limit
+
+    def _is_named(self, key: str, listed: set[str] | None = None) -> bool:
+        return key.startswith(NAMED_MARK) or key in (self._listed_in_named_saves() if listed is None else listed)
+
+    def _listed_in_named_saves(self) -> set[str]:
+        """The keys in named saves. Those that llmhelper 0.1.0 saved bear no mark."""
+        keys: set[str] = set()
+        for save in filter(None, map(read_json, self.saves_folder.glob("*.json"))):
+            with contextlib.suppress(KeyError, TypeError):
+                keys.update(() if save["automatic"] else (slot["key"] for slot in save["slots"]))
+        return keys
+
+    def _remove(self, key: str) -> None:
+        for stored in self._folder.glob(f"{key}.*.slot"):
+            _unlink(stored)
+
+    def _evict_to(self, room: int) -> None:
+        stats = {path: path.stat() for path in self._folder.glob("*.slot")}
+        total = sum(stat.st_size for stat in stats.values())
+        listed = self._listed_in_named_saves() if total > room else set()
+        for path in sorted(stats, key=lambda each: (_rank(each), stats[each].st_mtime_ns)):
+            if total > room and not self._is_named(_key_of(path), listed):
+                _unlink(path)
+                total -= stats[path].st_size
+
+
+def _key_of(stored: Path) -> str:
+    return stored.name.partition(".")[0]
+
+
+def _rank(stored: Path) -> int:
+    return next(rank for rank, mark in enumerate(_EVICTION_ORDER) if stored.name.startswith(mark))
+
+
+def _unlink(stored: Path) -> None:
+    stored.with_name(f"{_key_of(stored)}.note").unlink(missing_ok=True)
+    stored.unlink(missing_ok=True)

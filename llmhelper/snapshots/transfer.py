@@ -1,0 +1,133 @@
+"""Move snapshots between the store and a server's slots. No bad file reaches either."""
+
+import contextlib
+import secrets
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from llmhelper.digests import digest_of
+from llmhelper.errors import LlmhelperError
+from llmhelper.files import private_folder
+from llmhelper.prompts.sequence import Tokens
+from llmhelper.server.api import BrokenOffError, RefusedError, ServerApi, stray_tokens
+from llmhelper.server.slot_file import starts_with
+from llmhelper.server.window import make_reusable
+from llmhelper.shortage import warn_of
+from llmhelper.snapshots.store import LIMIT_VARIABLE, SnapshotStore
+from llmhelper.units import format_size
+
+
+class NotSavedError(LlmhelperError):
+    pass
+
+
+class NotNowError(Exception):
+    """A snapshot could not be restored, though nothing is wrong with it."""
+
+
+class SlotTransfer:
+    """Saves and restores slots. Any client may have the server use its exchange folder, so the store is elsewhere."""
+
+    def __init__(
+        self,
+        api: ServerApi,
+        store: SnapshotStore,
+        exchange: Path,
+        identity: str,
+        window: int = 0,
+        has_its_weights: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """`has_its_weights` tells whether the server still runs the weights that `identity` stands for."""
+        self._api, self._store, self._exchange, self._window = api, store, exchange, window
+        self.identity, self._has_its_weights = identity, has_its_weights
+        self.problems: set[str] = set()
+
+    def restore(self, slot: int, key: str) -> int:
+        """Restore a snapshot from the store. Returns the number of tokens restored."""
+        try:
+            return self.restore_with(slot, lambda file: self._store.check_out(key, file))
+        except NotNowError:
+            return 0
+        except (RefusedError, BrokenOffError) as error:
+            # Whether the server refused the file or died of it, it must not be offered again unasked.
+            self._store.evict(key)
+            if isinstance(error, BrokenOffError):
+                raise
+            return 0
+
+    def restore_with(self, slot: int, check_out: Callable[[Path], bool], must_drop_checkpoints: bool = False) -> int:
+        """Restore the file that `check_out` provides. Returns the number of tokens restored: 0 if there is no file.
+
+        Where a restore keeps a slot's checkpoints, they would pass for the snapshot's and change answers.
+        """
+        try:
+            with self.transit() as file:
+                if not check_out(file):
+                    return 0
+                if must_drop_checkpoints:
+                    self._api.prefill(stray_tokens(), slot, reuse=False)
+                restored = self._api.restore_slot(slot, file.name)
+        except OSError as error:
+            warn_of(error, "A snapshot was not restored")
+            raise NotNowError from None
+        # Asked only now: the restore may have woken the server with other weights, or a client have slipped in.
+        if not self._has_its_weights() or (must_drop_checkpoints and not self._api.slots()[slot].is_ours):
+            self._api.erase_slot(slot)
+            raise NotNowError
+        return restored
+
+    def save(self, slot: int, tokens: Tokens) -> bool:
+        """Store the slot, if it holds exactly these tokens."""
+        try:
+            self.save_key(slot, self.key_of(tokens), lambda file: starts_with(file, (len(tokens), *tokens)))
+        except NotSavedError as error:
+            self.problems.add(f"The next start must read a prefix again, as its snapshot was not saved: {error}")
+            return False
+        return True
+
+    def save_key(self, slot: int, key: str, is_wanted: Callable[[Path], bool] = lambda file: True) -> int:
+        """Save a slot to the store. Returns the number of tokens saved."""
+        with self.saved(slot, is_wanted) as (file, tokens):
+            size = file.stat().st_size
+            if not self._store.check_in(key, file):
+                raise NotSavedError(f"at {format_size(size)} it is over what {LIMIT_VARIABLE} leaves.")
+            return tokens
+
+    @contextlib.contextmanager
+    def saved(self, slot: int, is_wanted: Callable[[Path], bool]) -> Iterator[tuple[Path, int]]:
+        """A slot's file, whole, wanted and fit to restore, and its number of tokens. Raises NotSavedError."""
+        try:
+            with self.transit() as file:
+                tokens, written = self._api.save_slot(slot, file.name)
+                # A save can report success with nothing written.
+                if not written or not file.is_file() or file.stat().st_size != written:
+                    raise NotSavedError("the server did not write all of it; is the disk full?")
+                if not self._has_its_weights():
+                    raise NotSavedError("the weights have changed on disk.")
+                if not (tokens and is_wanted(file)):
+                    raise NotSavedError("a client took its slot first." if tokens else "the slot is empty.")
+                if self._window and not make_reusable(file, self._window):
+                    raise NotSavedError("this build's files for a sliding window are not known to restore.")
+                yield file, tokens
+        except RefusedError as refusal:
+            raise NotSavedError(f"the server refused: {refusal.message}.") from None
+        except OSError as error:
+            raise NotSavedError(f"{error.strerror}.") from None
+
+    def extends(self, key: str, tokens: Tokens) -> bool:
+        """Whether a stored slot begins with these tokens."""
+        file = self._store.file_of(key)
+        with contextlib.suppress(OSError):
+            return file is not None and starts_with(file, tokens)
+        return False
+
+    def key_of(self, tokens: Tokens) -> str:
+        return digest_of([self.identity, tokens])
+
+    @contextlib.contextmanager
+    def transit(self) -> Iterator[Path]:
+        file = private_folder(self._exchange) / f"{secrets.token_hex(16)}.transit"
+        try:
+            yield file
+        finally:
+            file.unlink(missing_ok=True)

@@ -1,0 +1,131 @@
+"""The cache controller: all that the supervisor does to one server's cache, one thing at a time."""
+
+import contextlib
+import logging
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from datetime import date
+from typing import TYPE_CHECKING, Any
+
+from llmhelper.diagnose.explaining import Explanation
+from llmhelper.engine.served import NoSnapshotsError, ServedCache
+from llmhelper.engine.warming import LAPSES, NEW_DAY, Found, Warmer, Warming, failed_warming, lapsed
+from llmhelper.errors import LlmhelperError
+from llmhelper.progress import Progress
+from llmhelper.prompts.bodies import Body
+from llmhelper.prompts.conversion import Json
+from llmhelper.supervisor.launch import Launch
+
+if TYPE_CHECKING:
+    from llmhelper.engine.managed.manager import CacheManager
+
+_log = logging.getLogger(__name__)
+
+
+class CacheController(ABC):
+    """There is one kind for a server that clients reach directly, and one for a server whose slots are managed."""
+
+    _warmer: Warmer
+
+    def __init__(self, launch: Launch, cache: ServedCache, update: Callable[..., None], events: Counter[str]) -> None:
+        """`update` changes the server's status."""
+        self._launch, self._cache, self._update, self._events = launch, cache, update, events
+        self.manager: CacheManager | None = None
+        self._earlier: CacheManager | None = None
+        """An earlier server's, with any conversations that a full disk did not take."""
+        self._warming = Warming(Found(), [], [])
+        self._requests_at_look = self._requests_at_dawn = self._sleeps = 0
+        self._day, self._looked_at = date.today(), time.monotonic()
+        self._lock = threading.RLock()
+        self.is_ending = False
+
+    @abstractmethod
+    def bring_up(self, progress: Progress) -> None:
+        """Before any client: warm the prefixes, and make the last stop's conversations ready."""
+
+    @abstractmethod
+    def save(self, name: str, progress: Progress) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def restore(self, name: str, progress: Progress) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def explain(self, first: Json, second: Json) -> Explanation: ...
+
+    @abstractmethod
+    def save_for_next_start(self, progress: Progress) -> None: ...
+
+    @abstractmethod
+    def _look(self) -> None:
+        """Warm again whatever has been lost, if the server is quiet."""
+
+    def inherit(self, earlier: "CacheController") -> None:
+        """Before the server starts: keep what the last one left in memory, or free it if it is of no use here."""
+        left = earlier.manager or earlier._earlier
+        mine, theirs = self._launch.cache.identity, earlier._launch.cache.identity
+        if left and self._launch.cache.plan.steered and mine and theirs and mine.digest == theirs.digest:
+            self._earlier = left
+        elif left:
+            left.tiers.memory.clear()
+
+    def warm(self, bodies: Sequence[Body], progress: Progress) -> None:
+        with self._reporting(bodies):
+            progress("Finding the prefixes")
+            self._conclude(self._warmer.warm(self._warmer.find(bodies), progress))
+
+    def identity(self) -> dict[str, Any]:
+        try:
+            return {"identity": self._cache.snapshots_of_chats().identity}
+        except NoSnapshotsError as error:
+            return {"identity": None, "reason": error.message}
+
+    def after_server(self, progress: Progress) -> None:
+        """Store what is left in memory, once the server has ended in any way."""
+        if self.manager:
+            self.manager.close(progress)
+
+    def keep_warm(self) -> None:
+        """Call it every second or so. Only clients' traffic ever leads to a request."""
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            self._look()
+        except LlmhelperError as error:
+            _log.info("could not warm again: %s", error.message, exc_info=error)
+        finally:
+            self._lock.release()
+
+    def _notice_new_day(self, requests: int) -> None:
+        if self._day != date.today():
+            self._day = date.today()
+            if any(source.is_dated for prefix in self._warming.found.prefixes for source in prefix.sources):
+                self._conclude(lapsed(self._warming, NEW_DAY))
+                # Yesterday's clients will be back, and should not be the ones to find out.
+                self._requests_at_look = min(self._requests_at_look, self._requests_at_dawn)
+            self._requests_at_dawn = requests
+
+    @contextlib.contextmanager
+    def _reporting(self, bodies: Sequence[Body]) -> Iterator[None]:
+        with self._lock:
+            try:
+                self._sleeps, self._day = self._cache.log.sleeps, date.today()
+                yield
+            except LlmhelperError as error:
+                self._conclude(failed_warming(bodies, error.message))
+                raise
+
+    def _conclude(self, warming: Warming) -> None:
+        earlier, self._warming = self._warming.statuses, warming
+        for prefix in (each for each in warming.statuses if each not in earlier):
+            if prefix.reason not in LAPSES:
+                self._events["warm" if prefix.warm else "not_warm"] += 1
+            verdict = f"warm, {prefix.method}" if prefix.warm else "not warm"
+            _log.info("%r is %s: %d of %d reused", prefix.name, verdict, prefix.reused_tokens, prefix.prompt_tokens)
+        self._update(
+            prefixes=warming.statuses,
+            warm=bool(warming.statuses) and all(prefix.warm for prefix in warming.statuses),
+            warnings=self._launch.record.status.warnings + warming.warnings,
+        )

@@ -1,0 +1,109 @@
+"""The cache controller for a server that clients reach directly, or through a gateway that only passes requests on."""
+
+import contextlib
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from llmhelper.diagnose.explaining import Explainer, Explanation
+from llmhelper.engine.direct.cache import DirectCache
+from llmhelper.engine.direct.conversations import Conversations
+from llmhelper.engine.direct.rewarming import Rewarmer
+from llmhelper.engine.direct.slot_notes import LIVE_FOR_S
+from llmhelper.engine.direct.warmer import DirectWarmer
+from llmhelper.engine.served import NoSnapshotsError
+from llmhelper.engine.warming import ASLEEP, WAITING, lapsed
+from llmhelper.errors import LlmhelperError
+from llmhelper.progress import Progress, silent
+from llmhelper.prompts.conversion import Json
+from llmhelper.snapshots.saves import Outcome
+from llmhelper.supervisor.controller import CacheController
+from llmhelper.supervisor.launch import Launch
+from llmhelper.supervisor.patience import SERVER_GRACE_S
+
+_log = logging.getLogger(__name__)
+
+
+class DirectController(CacheController):
+    _cache: DirectCache
+
+    def __init__(self, launch: Launch, cache: DirectCache, update: Callable[..., None], events: Counter[str]) -> None:
+        super().__init__(launch, cache, update, events)
+        status, warmer = launch.record.status, DirectWarmer(cache)
+        self._warmer, self._rewarmer = warmer, Rewarmer(cache, warmer)
+        self._conversations = Conversations(cache, status.name, status.profile or "")
+        self._has_restored_by_hand = False
+
+    def bring_up(self, progress: Progress) -> None:
+        """Warm the prefixes, around the conversations that the last stop saved."""
+        with self._reporting(self._launch.bodies):
+            progress("Finding the prefixes")
+            found, returning = self._warmer.find(self._launch.bodies), None
+            with contextlib.suppress(NoSnapshotsError):
+                returning = self._conversations.returning(None, found.prefixes)
+                returning.into_host_cache(progress)
+            self._conclude(self._warmer.warm(found, progress))
+            if returning:
+                returning.into_slots(progress)
+                self._note("restore", returning.outcomes)
+                self._update(restored_conversations=sum(each.done for each in returning.outcomes))
+
+    def save(self, name: str, progress: Progress) -> dict[str, Any]:
+        with self._lock:
+            return {"slots": list(map(asdict, self._conversations.save(name, progress)))}
+
+    def restore(self, name: str, progress: Progress) -> dict[str, Any]:
+        with self._lock:
+            self._has_restored_by_hand = True
+            returning = self._conversations.returning(name, self._warming.warm_prefixes)
+            returning.into_host_cache(progress)
+            returning.into_slots(progress)
+            return {"slots": list(map(asdict, returning.outcomes))}
+
+    def explain(self, first: Json, second: Json) -> Explanation:
+        with self._lock:
+            explainer = Explainer(self._cache.api, self._cache.plan, self._cache.measured_read_speed)
+            return explainer.explain(first, second, self._warming.warm_prefixes)
+
+    def save_for_next_start(self, progress: Progress) -> None:
+        """Save the conversations. With no client since the start, the save that it restored still stands."""
+        if not self._lock.acquire(timeout=SERVER_GRACE_S):
+            return
+        try:
+            if self._cache.client_requests() or self._has_restored_by_hand:
+                self._note("save", self._conversations.save(None, progress))
+        except NoSnapshotsError:
+            pass
+        except (LlmhelperError, OSError) as error:
+            _log.info("the conversations were not saved: %s", error, exc_info=error)
+        finally:
+            self._lock.release()
+
+    def _look(self) -> None:
+        if self._is_due():
+            requests = self._requests_at_look = self._cache.client_requests()
+            self._looked_at = time.monotonic()
+            self._conclude(self._rewarmer.look(self._warming, silent, lambda: self._is_quiet(requests)))
+
+    def _is_quiet(self, requests: int) -> bool:
+        return not self.is_ending and requests == self._cache.client_requests() and not self._cache.api.is_busy()
+
+    def _is_due(self) -> bool:
+        log, requests, now = self._cache.log, self._cache.client_requests(), time.monotonic()
+        if self._sleeps != log.sleeps:
+            self._sleeps = log.sleeps
+            self._conclude(lapsed(self._warming, ASLEEP))
+        self._notice_new_day(requests)
+        waits = any(each.reason == WAITING for each in self._warming.statuses)
+        has_cause = requests > self._requests_at_look or (
+            waits and self._looked_at < log.last_activity + LIVE_FOR_S < now
+        )
+        is_idle = not (log.is_busy or log.asleep) and now - log.last_activity >= self._launch.patience.idle_s
+        return bool(self._warming.found.prefixes) and has_cause and is_idle and not self.is_ending
+
+    def _note(self, verb: str, outcomes: list[Outcome]) -> None:
+        for each in outcomes:
+            _log.info("%s of a conversation of %d tokens: %s", verb, each.tokens, each.note)

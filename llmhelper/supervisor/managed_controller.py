@@ -1,0 +1,121 @@
+"""The cache controller for a server whose slots the gateway's scheduler owns."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from llmhelper.cache.state import Settings
+from llmhelper.diagnose.explaining import Explainer, Explanation
+from llmhelper.engine.managed.conversations import ManagedConversations
+from llmhelper.engine.managed.manager import CacheManager
+from llmhelper.engine.managed.warmer import ManagedWarmer
+from llmhelper.engine.served import ServedCache
+from llmhelper.engine.warming import NEW_DAY, Warming, lapsed
+from llmhelper.errors import LlmhelperError
+from llmhelper.profile.arguments import number_after
+from llmhelper.progress import Progress, silent
+from llmhelper.prompts.bodies import Body
+from llmhelper.prompts.conversion import Json
+from llmhelper.prompts.prompt import Prompt
+from llmhelper.snapshots.saves import Saves
+from llmhelper.supervisor.controller import CacheController
+from llmhelper.supervisor.launch import Launch
+from llmhelper.telemetry.ledger import Ledger
+
+_LOST = "Its snapshot has gone from the store. It is warmed again after the next client."
+_LOOK_EVERY_S = 30
+# The scheduler hears within this time that the server is done with a request whose client has gone.
+_LAST_RELEASE_S = 1
+
+_log = logging.getLogger(__name__)
+
+
+class ManagedController(CacheController):
+    """`manager` is there from `bring_up` on, which is before the server is given any client."""
+
+    _warmer: ManagedWarmer
+
+    def __init__(
+        self,
+        launch: Launch,
+        cache: ServedCache,
+        update: Callable[..., None],
+        events: Counter[str],
+        ledger: Ledger,
+        gateways_loop: Callable[[], asyncio.AbstractEventLoop],
+    ) -> None:
+        super().__init__(launch, cache, update, events)
+        self._ledger, self._gateways_loop = ledger, gateways_loop
+
+    def bring_up(self, progress: Progress) -> None:
+        cache, profile = self._cache, self._launch.profile
+        sleep_after_s = max(0, number_after(profile.all_args, "--sleep-idle-seconds", 0))
+        settings = Settings(
+            cache.plan.slots, profile.cache_sharing == "per_key", cache.plan.slot_similarity, sleep_after_s
+        )
+        manager = CacheManager(self._gateways_loop(), cache, cache.snapshots_of_chats(), self._ledger, settings)
+        if self._earlier:
+            manager.take_over(self._earlier)
+        self._warmer, self._conversations = ManagedWarmer(cache, manager), ManagedConversations(cache, manager)
+        self.manager, self._manager, self._earlier = manager, manager, None
+        self.warm(self._launch.bodies, progress)
+        self._warmer.warm_clients_prefixes(progress)
+        self._publish(self._warming)
+        self._update(restored_conversations=len(manager.index.conversations()))
+
+    def warm(self, bodies: Sequence[Body], progress: Progress) -> None:
+        with self._reporting(bodies):
+            progress("Finding the prefixes")
+            self._publish(self._warmer.warm(self._warmer.find(bodies), progress))
+
+    def save(self, name: str, progress: Progress) -> dict[str, Any]:
+        status = self._launch.record.status
+        with self._lock:
+            outcomes = self._conversations.save(name, status.name, status.profile or "", progress)
+            return {"slots": list(map(asdict, outcomes))}
+
+    def restore(self, name: str, progress: Progress) -> dict[str, Any]:
+        with self._lock:
+            slots = Saves(self._cache.setup.store).slots_of(name, self._manager.transfer.identity)
+            return {"slots": list(map(asdict, self._conversations.restore(slots)))}
+
+    def explain(self, first: Json, second: Json) -> Explanation:
+        def foresee(one: Prompt, other: Prompt, shared: int) -> tuple[int, str]:
+            reusable = self._manager.foresee(one, other, shared)
+            return reusable, f"The last snapshot before they differ ends at token {reusable:,}. B would add one there."
+
+        cache = self._cache
+        return Explainer(cache.api, cache.plan, cache.read_speed, foresee).explain(first, second, ())
+
+    def save_for_next_start(self, progress: Progress) -> None:
+        deadline = time.monotonic() + _LAST_RELEASE_S
+        while not self._manager.is_idle and time.monotonic() < deadline:
+            time.sleep(0.02)
+        try:
+            self._conversations.offload_all(progress)
+        except (LlmhelperError, OSError) as error:
+            _log.info("the conversations were not saved: %s", error, exc_info=error)
+
+    def _look(self) -> None:
+        log, requests, now = self._cache.log, self._cache.client_requests(), time.monotonic()
+        is_quiet = self._manager.is_idle and now - log.last_activity >= self._launch.patience.idle_s
+        self._notice_new_day(requests)
+        is_after_clients = is_quiet and requests > self._requests_at_look
+        if is_after_clients or now - self._looked_at > _LOOK_EVERY_S:
+            self._looked_at = now
+            self._manager.check_files()
+            self._publish(lapsed(self._warming, _LOST) if self._warmer.has_lost_some() else self._warming)
+        if is_after_clients and not (log.asleep or self.is_ending):
+            self._requests_at_look = requests
+            if any(status.reason in (_LOST, NEW_DAY) for status in self._warming.statuses):
+                self.warm(self._warming.found.bodies, silent)
+
+    def _publish(self, warming: Warming) -> None:
+        """Show a report, with those of the clients' own prefixes that are still stored."""
+        statuses = [each for each in warming.statuses if each.files] + self._warmer.clients_prefixes()
+        if (current := replace(warming, statuses=statuses, warnings=warming.found.warnings)) != self._warming:
+            self._conclude(current)

@@ -1,0 +1,56 @@
+"""The supervisor's one record, shared between its threads and kept on disk."""
+
+import contextlib
+import os
+import socket
+import threading
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from llmhelper.shortage import warning_only
+from llmhelper.status import Status
+from llmhelper.supervisor.record import Record
+
+
+class StatusStore:
+    def __init__(self, record: Record, folder: Path) -> None:
+        self.record, self._folder = record, folder
+        self.lock = threading.RLock()
+        self._told, self._is_saved = "", True
+
+    def post(self, **changes: Any) -> None:
+        with self.lock:
+            self.record = replace(self.record, **changes)
+            self._is_saved = False
+            self.save()
+            self._tell_systemd(self.record.status)
+
+    def save(self) -> None:
+        """Write the record, unless the disk has it already."""
+        with self.lock, warning_only("The server's state was not saved"):
+            if not self._is_saved:
+                self.record.save(self._folder)
+                self._is_saved = True
+
+    def update(self, **changes: Any) -> None:
+        with self.lock:
+            self.post(status=replace(self.record.status, **changes))
+
+    def progress(self, activity: str | None, fraction: float | None = None) -> None:
+        """Show the progress of some work. It changes too often to be written to disk."""
+        with self.lock:
+            status = replace(self.record.status, activity=activity, activity_fraction=fraction)
+            self.record = replace(self.record, status=status)
+
+    def _tell_systemd(self, status: Status) -> None:
+        """A unit is ready only once it is warm, or has nothing to warm."""
+        address = os.environ.get("NOTIFY_SOCKET")
+        is_ready = status.state == "ready" and not status.fell_short
+        summary = "warm" if status.warm else "not warm" if status.fell_short else status.state
+        message = f"STATUS={summary}" + ("\nREADY=1" if is_ready else "")
+        if address and message != self._told:
+            self._told = message
+            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+                channel.setblocking(False)
+                channel.sendto(message.encode(), "\0" + address[1:] if address.startswith("@") else address)

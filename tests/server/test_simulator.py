@@ -1,0 +1,35 @@
+"""The simulator reads what a real server does."""
+
+import pytest
+
+from llmhelper.server.api import ServerApi
+from tests.sim.world import World
+from tests.support import day
+from tests.support.models import each_kind
+
+
+class RealTemplate(ServerApi):
+    def user_starts(self, tokens):
+        tag = self.tokenize("<|im_start|>user", whole_prompt=False)
+        return [n for n in range(len(tokens)) if tokens[n : n + len(tag)] == tag]
+
+
+@pytest.mark.thorough
+@each_kind(usually="hybrid")
+def test_on_a_teams_day(workspace, model, kind, is_recent_build):
+    status = workspace.json("start", workspace.profile(model(kind), gateway=True))
+    real = day.replay(workspace.client(), lambda: workspace.run("restart"))
+
+    world, simulated = (
+        World(kind, "b10012" if is_recent_build else "b9222", template=RealTemplate(status["url"], None)),
+        0,
+    )
+    for number, body in enumerate(day.requests(scale=0.1, seed=0)):
+        if number == day.CHATS * day.TURNS // 2:
+            world.restart()
+        before = world.server.tokens_read
+        world.ask(body)
+        simulated += world.server.tokens_read - before
+
+    print(f"{kind}: the floor is {real.floor}; the server read {real.read}, and the simulator {simulated}")
+    assert simulated == pytest.approx(real.read, rel=0.05)

@@ -1,0 +1,216 @@
+"""A model of llama-server's slots in virtual time. It follows `update_slots` in tools/server/server-context.cpp."""
+
+import functools
+import itertools
+import re
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from llmhelper.builds.abilities import Abilities, abilities_of
+from llmhelper.prompts.conversion import text_of
+from llmhelper.prompts.sequence import TokenSequence
+
+BUILDS = {
+    "b9222": Abilities(),
+    "b10012": abilities_of(10012, {"--checkpoint-min-step": ""}),
+    "b11434": abilities_of(11434, {"--checkpoint-min-step": ""}),
+}
+BATCH, UBATCH, WINDOW, MIN_STEP = 2048, 512, 256, 4
+
+
+@functools.lru_cache(maxsize=8192)
+def _tokens_of_line(line):
+    return [5000 + zlib.crc32(word.encode()) % 10**6 for word in re.findall(r"\S+|\n", line)]
+
+
+class Template:
+    """Renders and tokenizes as the server does, with a token for each word. It may drop thinking, as Qwen3.5's does."""
+
+    def __init__(self, drops_thinking=False):
+        self.drops_thinking = drops_thinking
+
+    def render(self, chat):
+        messages = chat["messages"]
+        last_question = max((n for n, each in enumerate(messages) if each["role"] == "user"), default=0)
+        parts = [f"{tool['function']['name']} {tool['function']['description']} " for tool in chat.get("tools") or []]
+        for n, message in enumerate(messages):
+            shows_thinking = self.drops_thinking and message["role"] == "assistant" and n > last_question
+            thinking = f"<think> {message.get('reasoning_content', '')} </think> " if shows_thinking else ""
+            parts.append(f"<start> {message['role']}\n{thinking}{text_of(message)} <end>\n")
+        return "".join(parts) + "<start> assistant\n" + "<think> " * self.drops_thinking
+
+    def tokenize(self, text, whole_prompt=True):
+        return tuple(itertools.chain.from_iterable(map(_tokens_of_line, text.splitlines(keepends=True))))
+
+    def user_starts(self, tokens):
+        tag = self.tokenize("<start> user")
+        return [n for n, token in enumerate(tokens) if token == tag[0] and tokens[n : n + 2] == tag]
+
+
+@dataclass
+class Checkpoint:
+    tokens: TokenSequence
+    first_position: int
+    task: "Task"
+
+
+@dataclass(eq=False)
+class Task:
+    tokens: TokenSequence
+    on_end: Callable[["Task"], None]
+    slot: int | None = None
+    tenant: str = ""
+    answer: tuple[int, ...] = ()
+    user_starts: tuple[int, ...] = ()
+    reuses: bool = True
+    children: int = 0
+    slots: list[int] = field(default_factory=list)
+    reused: int | None = None
+    read: int = 0
+    generated: int = 0
+    first_token_at: float | None = None
+    is_cancelled: bool = False
+
+
+@dataclass
+class Slot:
+    tokens: TokenSequence = field(default_factory=TokenSequence)
+    first_position: int = 0
+    """Of the cells that its sliding layers hold."""
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    tenant: str = ""
+    task: Task | None = None
+    used_at: float = -1
+
+
+class Server:
+    def __init__(self, clock, kind, build, slots, checkpoints=32, tokens_per_s=4000, batch_s=0.002, sleep_after_s=0):
+        self.clock, self.kind, self.build, self.most_checkpoints = clock, kind, build, checkpoints
+        self.slots, self.tokens_per_s, self.batch_s = [Slot() for _ in range(slots)], tokens_per_s, batch_s
+        self.sleep_after_s, self.worked_at = sleep_after_s, 0
+        self.queue, self.is_working, self.tokens_read = [], False, 0
+        self.wrong_answers, self.aborts, self.leaks, self.deferred = [], [], [], 0
+
+    def submit(self, work):
+        """A task, or a slot's number with a function that acts on that slot and returns the seconds that it took."""
+        if self.sleep_after_s and not self.is_working and self.clock.now - self.worked_at >= self.sleep_after_s:
+            self.slots = [Slot() for _ in self.slots]
+        self.queue.append(work)
+        if not self.is_working:
+            self.is_working = True
+            self.clock.after(0, self._work)
+
+    def restore(self, slot, tokens, tenant):
+        slot.tokens, slot.tenant, slot.first_position = tokens, tenant, max(0, len(tokens) - WINDOW - 1)
+        if self.build != "b9222":
+            slot.checkpoints = []
+
+    def _work(self):
+        seconds, waiting, self.queue = 0, self.queue, []
+        for work in waiting:
+            if isinstance(work, Task):
+                is_done = self._launch(work)
+            elif is_done := not self.slots[work[0]].task:
+                seconds += work[1](self.slots[work[0]])
+            if not is_done:
+                self.queue.append(work)
+                self.deferred += 1
+        room, running = BATCH, {slot.task: self.slots[slot.task.slots[0]] for slot in self.slots if slot.task}
+        for task, slot in running.items():
+            if task.is_cancelled:
+                continue
+            if task.generated:
+                slot.tokens = TokenSequence(
+                    slot.tokens.packed + TokenSequence.of([task.answer[task.generated - 1]]).packed
+                )
+            elif room:
+                room -= self._read(slot, task, room)
+        seconds += self.batch_s * bool(running) + (BATCH - room) / self.tokens_per_s
+        self.clock.after(seconds, lambda: self._end_batch(list(running)))
+
+    def _end_batch(self, running):
+        for task in running:
+            if task.read + (task.reused or 0) == len(task.tokens):
+                task.generated += 1
+                task.first_token_at = task.first_token_at or self.clock.now
+            if task.is_cancelled or task.generated >= max(1, len(task.answer)):
+                for number in task.slots:
+                    self.slots[number].task, self.slots[number].used_at = None, self.clock.now
+                task.on_end(task)
+        self.worked_at = self.clock.now
+        self.is_working = bool(self.queue or any(slot.task for slot in self.slots))
+        if self.is_working:
+            self._work()
+
+    def _launch(self, task):
+        idle = [n for n, slot in enumerate(self.slots) if not slot.task]
+        if task.slot not in (None, *idle) or len(idle) <= task.children:
+            return False
+        number = task.slot
+        if number is None:
+            alike = max(idle, key=lambda n: self.slots[n].tokens.common(task.tokens))
+            is_alike = self.slots[alike].tokens.common(task.tokens) > 0.1 * len(task.tokens)
+            number = alike if is_alike else min(reversed(idle), key=lambda n: self.slots[n].used_at)
+        task.slots = [number, *[n for n in idle if n != number][: task.children]]
+        for child in task.slots[1:]:
+            self.slots[child] = Slot(task.tokens, max(0, len(task.tokens) - WINDOW), [], task.tenant)
+        for each in task.slots:
+            self.slots[each].task = task
+        return True
+
+    def _resume(self, slot, task):
+        shared = slot.tokens.common(task.tokens) if task.reuses else 0
+        past, is_hybrid = shared, self.kind == "hybrid"
+        if shared and self.kind != "attention":
+            is_whole = shared == len(task.tokens) and self.build != "b9222"
+            needed = max(0, shared - (0 if is_hybrid else WINDOW) - is_whole)
+            if (len(slot.tokens) - 1 if is_hybrid else slot.first_position) >= needed:
+                past = self._load_checkpoint(slot, task, shared, needed)
+        # One that ends a token further survives, which is the server's bug.
+        slot.checkpoints = [each for each in slot.checkpoints if len(each.tokens) - 1 <= past]
+        if past == len(task.tokens):
+            self.aborts += [task] * is_hybrid
+            past -= 1
+        if past and slot.tenant not in ("", task.tenant):
+            self.leaks.append(task)
+        slot.tokens, slot.tenant, task.reused = slot.tokens.first(past), task.tenant, past
+        slot.first_position = min(slot.first_position, past)
+
+    def _load_checkpoint(self, slot, task, shared, needed):
+        for checkpoint in reversed(slot.checkpoints):
+            last, first = len(checkpoint.tokens) - 1, checkpoint.first_position
+            if last <= shared and (first < needed or first == 0):
+                past = min(shared, max(first + 1, last))
+                if checkpoint.tokens.common(task.tokens) < past:
+                    self.wrong_answers.append(task)
+                slot.first_position = first if self.build == "b9222" else max(first, last + 1 - WINDOW)
+                return past
+        return 0
+
+    def _read(self, slot, task, room):
+        if task.reused is None:
+            self._resume(slot, task)
+        start, length = len(slot.tokens), len(task.tokens)
+        end = min(length, start + room)
+        if self.kind != "attention":
+            starts = task.user_starts if self.build != "b9222" else ()
+            end = min(each for each in (end, length - 4 - UBATCH, length - 4, *starts) if each > start)
+            if start and (start in starts or length < end + UBATCH):
+                self._take_checkpoint(slot, task)
+        slot.tokens, slot.first_position = task.tokens.first(end), max(slot.first_position, end - WINDOW - UBATCH)
+        task.read, self.tokens_read = task.read + end - start, self.tokens_read + end - start
+        return end - start
+
+    def _take_checkpoint(self, slot, task):
+        at, held = len(slot.tokens), slot.checkpoints
+        if self.build == "b9222" and at <= 64 + (len(held[-1].tokens) if held else 0):
+            return
+        if self.build == "b10012" or (self.build == "b11434" and len(held) + 1 >= self.most_checkpoints):
+            held = []
+            for each in slot.checkpoints:
+                if each.task is task or not held or len(each.tokens) > len(held[-1].tokens) + MIN_STEP:
+                    held.append(each)
+        held = [each for each in held if self.build != "b11434" or len(each.tokens) != at]
+        first = at - 1 if self.kind == "hybrid" else slot.first_position
+        slot.checkpoints = [*held, Checkpoint(slot.tokens, first, task)][-self.most_checkpoints :]

@@ -1,0 +1,335 @@
+"""The real scheduler on a model of the server, in virtual time. Any action may fail, and every step is checked."""
+
+import heapq
+import itertools
+import json
+import random
+from dataclasses import dataclass
+
+from llmhelper.cache import protocol as p
+from llmhelper.cache.costs import Costs
+from llmhelper.cache.request import Goal, Request
+from llmhelper.cache.reuse import rule_for
+from llmhelper.cache.scheduler import Scheduler
+from llmhelper.cache.state import Settings
+from llmhelper.engine.managed.rendering import Renderer, request_for
+from llmhelper.prompts.request import OPTIONS, understand
+from llmhelper.prompts.sequence import TokenSequence
+from llmhelper.snapshots.index import MOST_SNAPSHOTS, Delete, Limits, Move, SnapshotIndex
+from llmhelper.snapshots.snapshot import SHARED, Tier, snapshot_from
+from tests.sim.server import BUILDS, MIN_STEP, UBATCH, WINDOW, Server, Task, Template
+
+CHAT, GIB = "/v1/chat/completions", 1 << 30
+
+
+class Clock:
+    def __init__(self):
+        self.now, self.due, self._order = 0.0, [], itertools.count()
+
+    def after(self, seconds, work):
+        heapq.heappush(self.due, (self.now + max(0, seconds), next(self._order), work))
+
+    def step(self):
+        self.now, _, work = heapq.heappop(self.due)
+        work()
+
+
+@dataclass(eq=False)
+class Client:
+    understood: object
+    request: object
+    sent_at: float
+    answer: tuple
+    task: Task | None = None
+    ended_at: float | None = None
+    miss_reason: str = ""
+
+    @property
+    def read(self):
+        return self.request.prefilled + (self.task.read if self.task else 0)
+
+    @property
+    def waited_s(self):
+        return self.ended_at - self.sent_at
+
+
+class World:
+    def __init__(self, kind="hybrid", build="b10012", slots=4, *, seed=0, template=None, limits=None, **options):
+        """`options` are `fault_rate`, `per_key` and the server's own."""
+        self.clock, self.random, self.template = Clock(), random.Random(seed), template or Template()
+        self.fault_rate, self.per_key = options.pop("fault_rate", 0), options.pop("per_key", False)
+        self._server_options = (kind, build, slots), options
+        self.limits = limits or Limits(GIB, 20 * GIB, 100 * GIB)
+        self.files, self.written, self.steps, self.clients = {}, 0, 0, []
+        self.save_s = lambda size: 0.003 + size / 2e9
+        self.move_s = 0.005
+        self.start()
+
+    def start(self):
+        (kind, build, slots), options = self._server_options
+        self.server = server = Server(self.clock, kind, build, slots, **options)
+        gap, window = 64 if build == "b9222" else MIN_STEP, WINDOW if kind == "sliding" else 0
+        rule = rule_for(kind)(BUILDS[build], UBATCH, server.most_checkpoints, gap, window)
+        self.index = SnapshotIndex("identity", "", self.limits, rule.can_cut_back)
+        self.index.written_today = self.written
+        self.files = {place: file for place, file in self.files.items() if place[0] is Tier.DISK}
+        for (_, key), file in self.files.items():
+            self.index.add(snapshot_from(key, file["size"], file["note"]))
+        settings = Settings(slots, self.per_key, sleep_after_s=server.sleep_after_s)
+        self.scheduler = Scheduler(settings, rule, Costs(self.size_of, server.tokens_per_s), self.index)
+        self.renderer, self.state = Renderer(self.template, 1 << 20, kind != "attention"), self.scheduler.state
+        self.was_bypassed, self._timers = False, 0
+
+    def restart(self):
+        """As a stop does: save the conversations, and write to disk what is worth it."""
+        self.run()
+        self.tell(p.Arrived(Request(Goal.SAVE_ALL)))
+        self.run()
+        for snapshot in self.index.snapshots:
+            self.index.written_today = self.written
+            if snapshot.tier is Tier.DISK or self.index.is_worth_writing(snapshot, self.clock.now):
+                self._move(self.index.to_disk(snapshot, self.clock.now))
+        self.check_server()
+        self.start()
+
+    def size_of(self, tokens):
+        return 400_000 + 1000 * tokens
+
+    def send(self, body, route=CHAT, answer="So it is.", tenant=SHARED):
+        options = {key: body[key] for key in OPTIONS if key in body}
+        understood = understand(route, json.dumps(body).encode(), 0, options)
+        request = request_for(understood, tenant, "peer")
+        request.payload = client = Client(understood, request, self.clock.now, self.template.tokenize(answer))
+        self.clients.append(client)
+        self.tell(p.Arrived(request))
+        return client
+
+    def ask(self, *arguments, **options):
+        client = self.send(*arguments, **options)
+        self.run(until=lambda: client.ended_at is not None)
+        return client
+
+    def hang_up(self, client, is_noticed=True):
+        """The server misses the end of a request that is not streamed, while another streams."""
+        if client.ended_at is None and not client.request.is_sent:
+            self.tell(p.Withdrawn(client.request))
+        elif client.task and is_noticed:
+            client.task.is_cancelled = True
+
+    def bypass(self, text):
+        """A request to the server's own port."""
+        server, began_at, self.was_bypassed = self.server, self.clock.now, True
+
+        def logged(task):
+            self._later(0.001, p.Bypassed(task.slots[0], began_at))
+
+        server.submit(Task(TokenSequence.of(self.template.tokenize(text)), logged, tenant="stranger"))
+
+    def run(self, seconds=None, until=lambda: False):
+        if seconds is not None:
+            end = self.clock.now + seconds
+            self.clock.after(seconds, lambda: None)
+        while self.clock.due and not until() and (seconds is None or self.clock.due[0][0] <= end):
+            self.clock.step()
+
+    def tokens_of(self, client):
+        document = client.understood.parse()
+        text = self.template.render(document) if "messages" in document else document.get("prompt") or document["input"]
+        return tuple(text) if isinstance(text, list) and isinstance(text[0], int) else self.template.tokenize(str(text))
+
+    def tell(self, event):
+        self.steps += 1
+        for action in self.scheduler.on(event, self.clock.now):
+            getattr(self, f"_on_{type(action).__name__}")(action)
+        self._check_step()
+
+    def _later(self, seconds, event):
+        scheduler = self.scheduler
+        self.clock.after(seconds, lambda: scheduler is self.scheduler and self.tell(event))
+
+    def _fails(self):
+        return self.random.random() < self.fault_rate
+
+    def _on_Render(self, action):
+        client, prompt = action.request.payload, None
+        if not self._fails():
+            prompt = self.renderer.render(client.understood, action.request.tenant)
+        self._later(0.01, p.Rendered(action.request, prompt))
+
+    def _on_FindCuts(self, action):
+        client, cuts = action.request.payload, []
+        if not self._fails():
+            cuts, client.miss_reason = self.renderer.examine(action, client.understood)
+        self._later(0.02, p.CutsFound(action.request, cuts))
+
+    def _is_refused(self, action, *faults):
+        assert self.state.slots[action.slot].holder is action.request
+        if is_refused := self._fails():
+            self._later(0.001, p.Failed(action, self.random.choice([p.Fault.UNREACHED, *faults])))
+        return is_refused
+
+    def _on_Prefill(self, action):
+        def ended(task):
+            result = p.Prefilled(action, task.reused, task.read, self.clock.now - began_at)
+            self._later(0.001, p.Failed(action, p.Fault.SERVER) if self._fails() else result)
+
+        began_at = self.clock.now
+        tenant = self.state.slots[action.slot].content.tenant if action.is_cutback else action.request.tenant
+        if not self._is_refused(action):
+            self.server.submit(Task(action.tokens, ended, action.slot, tenant))
+
+    def _on_Save(self, action):
+        def save(slot):
+            snapshot, size = action.snapshot, self.size_of(len(slot.tokens))
+            if slot.tokens == snapshot.tokens or (slot.tokens.extends(snapshot.tokens) and not action.is_exact):
+                self.files[Tier.EXCHANGE, snapshot] = {"tokens": slot.tokens, "size": size, "tenant": snapshot.tenant}
+                self._later(seconds := self.save_s(size), p.Saved(action, size, self.clock.now + seconds - began_at))
+                return seconds
+            self._later(0.001, p.Failed(action, p.Fault.FILE))
+            return 0
+
+        began_at = self.clock.now
+        if not self._is_refused(action, p.Fault.FILE):
+            self.server.submit((action.slot, save))
+
+    def _on_Restore(self, action):
+        def restore(slot):
+            self.server.restore(slot, file["tokens"], file["tenant"])
+            seconds = 0.003 + file["size"] / 4e9
+            self._later(seconds, p.Restored(action, len(file["tokens"]), self.clock.now + seconds - began_at))
+            return seconds
+
+        began_at, file = self.clock.now, self.files.get(self._place_of(action.snapshot))
+        assert action.snapshot.pins
+        assert action.snapshot.is_open_to(action.request.tenant)
+        if not file:
+            assert self.fault_rate, "a snapshot was deleted before its restore"
+            self._later(0.001, p.Failed(action, p.Fault.FILE))
+        elif not self._is_refused(action, p.Fault.SHORTAGE, p.Fault.FILE, p.Fault.SERVER):
+            if action.must_drop_checkpoints:
+                stray = TokenSequence.of([self.random.randrange(300, 4000)])
+                self.server.submit(Task(stray, lambda task: None, action.slot, reuses=False))
+            self.server.submit((action.slot, restore))
+
+    def _on_Erase(self, action):
+        def erase(slot):
+            self.server.restore(slot, TokenSequence(), "")
+            self._later(0.001, p.Erased(action))
+            return 0
+
+        if not self._is_refused(action, p.Fault.SERVER):
+            self.server.submit((action.slot, erase))
+
+    def _on_Send(self, action):
+        request, client = action.request, action.request.payload
+        understood, tokens = client.understood, self.tokens_of(client)
+
+        def placed():
+            if len(action.slots) > request.width:
+                self.tell(p.Placed(request, tuple(each for each in task.slots if each in action.slots)))
+
+        def ended(task):
+            self.clock.after(0.001, lambda: self._finish(client, task.generated))
+
+        def look():
+            if task.slots:
+                return placed()
+            return self.clock.after(0.01, look)
+
+        if self._fails():
+            self.clock.after(0.001, lambda: self._finish(client, 0, was_refused=True))
+            return
+        task = client.task = Task(
+            TokenSequence.of(tokens), ended, action.slots[0] if understood.can_name_slot else None
+        )
+        task.tenant, task.answer = request.tenant, client.answer if request.generates else ()
+        task.reuses, task.children = (
+            understood.parse().get("cache_prompt", True),
+            min(understood.choices or 1, len(self.server.slots)) - 1,
+        )
+        task.user_starts = tuple(self.template.user_starts(tokens)) if "messages" in understood.parse() else ()
+        self.server.submit(task)
+        if len(action.slots) > request.width:
+            self.clock.after(0.001, look)
+
+    def _finish(self, client, generated, was_refused=False):
+        request = client.request
+        if not was_refused and len(request.slots) > request.width:  # `Placed` comes first
+            self.clock.after(0.005, lambda: self._finish(client, generated))
+            return
+        client.ended_at = self.clock.now
+        self.tell(p.Finished(request, was_refused, generated))
+
+    def _on_End(self, action):
+        if client := action.request.payload:
+            assert client.ended_at is None
+            client.ended_at = self.clock.now
+
+    def _on_ReportProgress(self, action):
+        assert 0 <= action.processed <= len(action.request.tokens)
+
+    def _on_SetTimer(self, action):
+        timer = self._timers = self._timers + 1
+        self.clock.after(action.at - self.clock.now + 1e-9, lambda: timer == self._timers and self.tell(p.Tick()))
+
+    def _place_of(self, snapshot):
+        places = [(Tier.EXCHANGE, snapshot), (Tier.MEMORY, snapshot.key), (Tier.DISK, snapshot.key)]
+        return next((place for place in places if place in self.files), None)
+
+    def bytes_in(self, tier):
+        return sum(file["size"] for place, file in self.files.items() if place[0] is tier)
+
+    def _on_Move(self, move: Move):
+        assert not any(each.pins for each in move.expendable)
+        succeeded, evicted = (False, []) if self._fails() else self._move(move)
+        self._later(self.move_s, p.Moved(move, succeeded, evicted, self.written))
+
+    def _move(self, move):
+        snapshot, place, evicted = move.snapshot, self._place_of(move.snapshot), []
+        if not place:
+            return False, []
+        file = self.files.pop(place)
+        if move.tier is Tier.DISK:
+            cheapest = sorted(move.expendable, key=lambda each: -each.value_per_byte(self.clock.now))
+            while cheapest and self.bytes_in(Tier.DISK) + snapshot.size > self.limits.disk:
+                evicted.append(cheapest.pop())
+                self.files.pop((Tier.DISK, evicted[-1].key), None)
+            if self.bytes_in(Tier.DISK) + snapshot.size > self.limits.disk:
+                self.files[place] = file
+                return False, evicted
+            self.written += snapshot.size * (place[0] is not Tier.DISK)
+        self.files[move.tier, snapshot.key] = file | {"note": snapshot.note()}
+        return True, evicted
+
+    def _on_Delete(self, action: Delete):
+        snapshot = action.snapshot
+        assert not snapshot.pins, "a pinned snapshot was deleted"
+        self.files.pop((snapshot.tier, snapshot if snapshot.tier is Tier.EXCHANGE else snapshot.key), None)
+
+    def _check_step(self):
+        state = self.state
+        held = [(number, request) for request in state.admitted for number in request.slots]
+        assert sorted(number for number, _ in held) == [slot.number for slot in state.slots if slot.holder]
+        assert all(state.slots[number].holder is request for number, request in held), "a slot has two holders"
+        assert not any(request.slots for request in state.queue)
+        assert self.bytes_in(Tier.MEMORY) <= self.limits.memory
+        assert self.bytes_in(Tier.DISK) <= self.limits.disk
+        assert self.written <= self.limits.daily_writes
+        assert len(self.index.snapshots) <= MOST_SNAPSHOTS + len(state.slots)
+
+    def check_server(self):
+        if not self.was_bypassed:  # a stranger at the server's own port is beyond the gateway's promises
+            # A request whose slot could not be prepared meets the server's bugs as it would with no gateway.
+            unprepared = {each.task for each in self.clients if each.request.has_failed}
+            assert set(self.server.wrong_answers) <= unprepared, "a stale checkpoint was used"
+            assert set(self.server.aborts) <= unprepared, "the server was sent a prompt that aborts it"
+            assert not (self.per_key and self.server.leaks), "one tenant has reused another's tokens"
+
+    def check_at_rest(self):
+        self.run()
+        self.check_server()
+        assert [each for each in self.clients if each.ended_at is None] == [], "a request never ended"
+        assert not (self.state.queue or self.state.admitted or self.index.removed)
+        assert not any(each.pins for each in self.index.snapshots)
+        assert not self.bytes_in(Tier.EXCHANGE)
+        assert self.fault_rate or all(self._place_of(each) for each in self.index.snapshots), "a file was lost"
