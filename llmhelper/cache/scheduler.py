@@ -29,7 +29,7 @@ class Scheduler:
         self._timer_at: float | None = None
         self._long_step: Prefill | None = None
         self._pause_until = self._busy_at = 0.0
-        self._has_unsaved_turns = False
+        self._has_unsaved_turns = self._holds_saves = False
         self._ran_alone: set[Request] = set()
 
     def on(self, event: Event, now: float) -> list[Action]:
@@ -39,13 +39,16 @@ class Scheduler:
         state.costs.restores.expire(now)
         self._prepare_for_sleep()
         self._note(event)
-        if isinstance(event, protocol.Moved):
-            state.actions += state.index.upkeep(now)
+        self._holds_saves = state.index.backlog > len(state.slots)
         self._schedule()
         self._prepare_for_sleep()
         if state.queue and not state.admitted:
             self._schedule()
         state.actions += state.index.upkeep(now)
+        if self._holds_saves and not state.index.is_moving:  # no event would end their wait
+            self._holds_saves = False
+            self._schedule()
+            state.actions += state.index.upkeep(now)
         if state.wake_times and (self._timer_at is None or not now < self._timer_at <= min(state.wake_times)):
             self._timer_at = min(state.wake_times)
             state.actions.append(SetTimer(self._timer_at))
@@ -149,7 +152,7 @@ class Scheduler:
 
     def _begin(self, action: SlotAction) -> None:
         state, request = self.state, action.request
-        if isinstance(action, Save) and state.index.has_backlog(len(state.slots) + 1):
+        if isinstance(action, Save) and self._holds_saves:  # until the earlier ones have been stored
             return
         if isinstance(action, Prefill) and not action.is_cutback:
             state.report_progress(request, request.cached or 0, request.position)

@@ -64,9 +64,14 @@ class SnapshotIndex:
     def bytes_in(self, tier: Tier) -> int:
         return sum(each.size for each in (*self.snapshots, *self.removed) if each.tier is tier)
 
-    def has_backlog(self, most: int) -> bool:
-        """Whether that many new files still wait for a tier, which is being worked on."""
-        return self._moving is not None and sum(each.tier is Tier.EXCHANGE for each in self.snapshots) >= most
+    @property
+    def is_moving(self) -> bool:
+        return self._moving is not None
+
+    @property
+    def backlog(self) -> int:
+        """The new files that still wait for a tier."""
+        return sum(each.tier is Tier.EXCHANGE for each in self.snapshots)
 
     def can_keep(self, kind: Kind, size: int) -> bool:
         return self.fits_on_disk(kind, size) or (kind != "guess" and size <= self.limits.memory)
