@@ -51,9 +51,10 @@ class Preparation:
         content = slot.content
         if content.is_empty or request.goal is Goal.SAVE_ALL:
             return False
-        is_uncached = not (request.prompt or request.can_render or request.is_placed_by_server)
-        is_akin = request.affinity and content.affinity == request.affinity and not self._state.rule.may_abort
-        return slot.must_erase or not content.is_open_to(request.tenant) or (is_uncached and not is_akin)
+        is_akin = request.affinity and content.affinity == request.affinity
+        may_reuse = (is_akin or request.is_placed_by_server) and not (request.generates and self._state.rule.may_abort)
+        is_uncached = not (request.prompt or request.can_render)
+        return slot.must_erase or not content.is_open_to(request.tenant) or (is_uncached and not may_reuse)
 
     def _offload(self, request: Request, slot: Slot) -> Step | None:
         """The next step in saving a slot's conversation: at its end, and then at its last question, for an edit."""

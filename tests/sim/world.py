@@ -62,7 +62,7 @@ class World:
         self.limits = limits or Limits(GIB, 20 * GIB, 100 * GIB)
         self.files, self.written, self.steps, self.clients = {}, 0, 0, []
         self.save_s = lambda size: 0.003 + size / 2e9
-        self.move_s = 0.005
+        self.move_s, self._just_evicted = 0.005, []
         self.start()
 
     def start(self):
@@ -203,7 +203,8 @@ class World:
         assert action.snapshot.pins
         assert action.snapshot.is_open_to(action.request.tenant)
         if not file:
-            assert self.fault_rate, "a snapshot was deleted before its restore"
+            # An eviction is reported a moment later, and a request may plan on its victim meanwhile.
+            assert self.fault_rate or action.snapshot in self._just_evicted, "a snapshot was deleted before its restore"
             self._later(0.001, p.Failed(action, p.Fault.FILE))
         elif not self._is_refused(action, p.Fault.SHORTAGE, p.Fault.FILE, p.Fault.SERVER):
             if action.must_drop_checkpoints:
@@ -282,6 +283,7 @@ class World:
     def _on_Move(self, move: Move):
         assert not any(each.pins for each in move.expendable)
         succeeded, evicted = (False, []) if self._fails() else self._move(move)
+        self._just_evicted = evicted
         self._later(self.move_s, p.Moved(move, succeeded, evicted, self.written))
 
     def _move(self, move):
