@@ -74,16 +74,30 @@ def remembered(memo: Path, work_out: Callable[[], str]) -> str:
 
 
 def remembered_checksum(path: Path, memos: Path, progress: Progress = silent) -> str:
-    memo_path = memos / f"checksum-{digest_of(path.resolve())}.json"
-    current = stamp(path)
-    memo = read_json(memo_path)
-    if memo and memo.get("stamp") == current and "xxh3" in memo:
-        return str(memo["xxh3"])
+    memo_path, current = _checksum_memo(path, memos), stamp(path)
+    if known := _checksum_in(memo_path, current):
+        return known
     settled = time.time_ns() - current[-1] > _SETTLED_NS
     value = checksum(path, progress)
     if settled:
         _remember(memo_path, {"stamp": current, "xxh3": value})
     return value
+
+
+def quick_checksum(path: Path, memos: Path) -> str | None:
+    """None if it is not remembered, and would be slow to work out."""
+    if path.stat().st_size <= _SLOW_TO_READ:
+        return remembered_checksum(path, memos)
+    return _checksum_in(_checksum_memo(path, memos), stamp(path))
+
+
+def _checksum_memo(path: Path, memos: Path) -> Path:
+    return memos / f"checksum-{digest_of(path.resolve())}.json"
+
+
+def _checksum_in(memo_path: Path, current: Stamp) -> str | None:
+    memo = read_json(memo_path) or {}
+    return str(memo["xxh3"]) if memo.get("stamp") == current and "xxh3" in memo else None
 
 
 def _remember(memo: Path, document: object) -> None:

@@ -104,6 +104,43 @@ class GatewayStatus:
 
 
 @dataclass(frozen=True)
+class SelfTest:
+    """What a server was measured to do with its slots, at the first start of its model, build and flags."""
+
+    reason: str
+    restores: bool = False
+    """A restored slot is reused whole, and answers as one that never left."""
+    cuts_back: bool = False
+    """That holds for a prompt that shares only the start of a restored slot, too."""
+    cuts_back_in_slot: bool = False
+    """A slot that never left is reused up to any token."""
+    restores_images: bool = False
+    needs_window_cell: bool = False
+    has_appendices: bool = False
+    speculates: bool = False
+    approximates: bool = False
+    """--cache-reuse, or an adapter that a prompt activates, leaves rows that a plain prefill would not."""
+    drift: float | None = None
+    """The largest difference in log-probability between a restored slot and one that never left."""
+    noise: float | None = None
+    """The same between two that never left. It is measured only where there is a drift."""
+    seconds: float = 0
+    tested_at: str = ""
+
+
+@dataclass(frozen=True)
+class Rereading:
+    """The clients' prefixes that a start read again from their tokens, since a change had outdated their snapshots."""
+
+    prefixes: int
+    left_out: int
+    """For lack of time or of room."""
+    read_tokens: int
+    seconds: float
+    limit_seconds: float
+
+
+@dataclass(frozen=True)
 class Disk:
     """Of the whole home."""
 
@@ -155,6 +192,8 @@ class Status:
     needs_key: bool = False
     metrics_url: str | None = None
     gateway: GatewayStatus | None = None
+    self_test: SelfTest | None = None
+    rereading: Rereading | None = None
 
     @property
     def running(self) -> bool:
@@ -181,6 +220,8 @@ class Status:
             "disk": document.get("disk") and Disk(**document["disk"]),
             "load": document.get("load") and Load.from_json(document["load"]),
             "gateway": document.get("gateway") and GatewayStatus(**document["gateway"]),
+            "self_test": document.get("self_test") and SelfTest(**document["self_test"]),
+            "rereading": document.get("rereading") and Rereading(**document["rereading"]),
             "alerts": [Alert(**alert) for alert in document.get("alerts", [])],
             "recent_requests": [Served(**each) for each in document.get("recent_requests", [])],
         }

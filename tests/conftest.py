@@ -3,6 +3,8 @@
 import functools
 import json
 import os
+import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -11,17 +13,18 @@ from hypothesis import settings
 from platformdirs import user_cache_path
 
 from llmhelper.builds import conda_forge
+from llmhelper.builds.abilities import FIXED_CHECKPOINT_GAP
 from llmhelper.builds.install import Installer
 from llmhelper.builds.offer import remoteness
 from llmhelper.builds.shelf import Shelf
 from llmhelper.digests import checksum
-from llmhelper.files import locked, replacing
+from llmhelper.files import locked, private_folder, replacing
 from llmhelper.hardware.machine import detect_machine
 from llmhelper.home import Home
 from llmhelper.models import hub, smollm2
 from llmhelper.models.locate import DEMO_MODEL
 from llmhelper.progress import silent
-from tests.support import models
+from tests.support import models, shapes
 from tests.support.releases import ReleaseServer
 from tests.support.workspace import Workspace
 
@@ -38,6 +41,15 @@ def pytest_configure(config):
     if worker := getattr(config, "workerinput", None):
         cpus = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, cpus[int(worker["workerid"].removeprefix("gw")) :: worker["workercount"]] or cpus)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A long test runs on one build in CI, and counts as thorough on the others."""
+    folder = Path(os.environ.get("LLMHELPER_TEST_SERVER", "")).parent.name
+    for item in items:
+        if any(mark.kwargs.get("in_ci", folder) != folder for mark in item.iter_markers("by_build")):
+            item.add_marker("thorough")
 
 
 @pytest.fixture(scope="session")
@@ -69,13 +81,32 @@ def is_recent_build(binary):
 
 
 @pytest.fixture(scope="session")
+def gap(is_recent_build):
+    """b9222 takes no checkpoint this close to the last, so going back can cost that much more."""
+    return 0 if is_recent_build else FIXED_CHECKPOINT_GAP
+
+
+@pytest.fixture(scope="session")
+def build_number(binary, is_recent_build):
+    """conda-forge's b9222 does not know its own."""
+    version = subprocess.run([binary, "--version"], capture_output=True, text=True).stderr
+    return int(re.search(r"(?:build |version: )(\d{4,})", version)[1]) if is_recent_build else 9222
+
+
+@pytest.fixture(scope="session")
+def verdicts(tmp_path_factory):
+    """The self-tests that this worker's tests have run, so that not every test runs its own."""
+    return tmp_path_factory.mktemp("verdicts")
+
+
+@pytest.fixture(scope="session")
 def tokenizer(downloads):
     return json.loads(hub.download(downloads, DEMO_MODEL.repo, "tokenizer.json", silent).read_bytes())
 
 
 @pytest.fixture(scope="session")
 def model(downloads, tokenizer):
-    recipe = "".join(checksum(Path(module.__file__))[:6] for module in (models, smollm2))
+    recipe = "".join(checksum(Path(module.__file__))[:6] for module in (models, shapes, smollm2))
 
     @functools.cache
     def model(kind, seed=0):
@@ -83,7 +114,7 @@ def model(downloads, tokenizer):
         with locked(path.with_suffix(".lock")):
             if not path.exists():
                 with replacing(path) as scratch:
-                    models.write_model(scratch, kind, tokenizer, seed)
+                    (models if kind in models.KINDS else shapes).write_model(scratch, kind, tokenizer, seed)
         return path
 
     return model
@@ -107,7 +138,12 @@ def github(offline_workspace, monkeypatch):
 
 
 @pytest.fixture
-def workspace(offline_workspace, binary):
+def workspace(offline_workspace, binary, verdicts):
+    memos = offline_workspace.home / "memos"
+    for verdict in verdicts.iterdir():
+        shutil.copy(verdict, private_folder(memos))
     offline_workspace.defaults |= {"binary": binary, "context": 4096, "slots": 4}
     yield offline_workspace
     offline_workspace.stop_all()
+    for verdict in memos.glob("self-test-*.json"):
+        shutil.copy(verdict, verdicts)

@@ -1,4 +1,7 @@
-"""What each llama.cpp build can do with its cache. Other code asks for an ability by name, never for a build."""
+"""What each llama.cpp build can do with its cache. Other code asks for an ability by name, never for a build.
+
+What depends on the model and the flags too is measured, by the self-test.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,8 +12,8 @@ from llmhelper.builds.offer import TESTED_BUILD
 FIXED_CHECKPOINT_GAP = 64
 # Every build takes a checkpoint this many tokens before a prompt's end, and another a micro-batch before that.
 CHECKPOINT_LEAD = 4
-# The first build known to write version 4 of the slot file.
-_VERSION_4_BUILD = 11434
+# The first build known to save slots while a projector is loaded.
+PROJECTOR_BUILD = 11434
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,6 @@ class Abilities:
     """The host cache makes room before it takes an entry, and so stays within its limit."""
     saves_one_window: bool = False
     """A sliding layer is saved with no more cells than its window."""
-    restores_windows: bool = True
-    """Its slot files for a sliding window were checked against a cold read."""
     restore_drops_checkpoints: bool = False
     """Otherwise a slot's old checkpoints outlive a restore or an erase, and pass for the new content's."""
     survives_held_prompt: bool = False
@@ -45,7 +46,6 @@ def abilities_of(number: int, flags: Mapping[str, str]) -> Abilities:
         pins_bypass_host_cache="--checkpoint-every-n-tokens" in flags,
         evicts_before_saving=is_recent,
         saves_one_window=is_recent,
-        restores_windows=not TESTED_BUILD < number < _VERSION_4_BUILD,
         restore_drops_checkpoints=is_recent,
         survives_held_prompt=is_recent,
         has_checkpoint_step="--checkpoint-min-step" in flags,

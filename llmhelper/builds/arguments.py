@@ -4,7 +4,7 @@ import re
 
 from llmhelper.builds.build import Build
 from llmhelper.builds.running import run
-from llmhelper.profile.arguments import is_flag, refusal
+from llmhelper.profile.arguments import is_flag, refusal, value_of
 from llmhelper.profile.schema import Profile
 from llmhelper.profile.values import suggestion
 
@@ -22,6 +22,7 @@ def check_arguments(build: Build, profile: Profile) -> None:
         for flag in build.flags_set_by(variable):
             if variable.startswith("LLAMA_") and (remedy := refusal(flag)):
                 raise profile.error("env", f"{variable} stands for {flag}, which cannot be set here.", remedy)
+    _check_draft(build, profile)
     if not profile.args:
         return
     result = run(build.binary, [*profile.args, *_END_MARKS], build.environment, profile.path.resolve().parent)
@@ -33,6 +34,12 @@ def check_arguments(build: Build, profile: Profile) -> None:
     raise profile.error(
         "args", f"llama-server {build.label} refuses them: {complaint.removeprefix('error: ')}", _remedy(build, profile)
     )
+
+
+def _check_draft(build: Build, profile: Profile) -> None:
+    kind = value_of(profile.implied.by_keys, "--spec-type")
+    if kind and kind not in build.flags.get("--spec-type", ""):
+        raise profile.error("draft", f"llama-server {build.label} has no `--spec-type {kind}`.", "Set a later `build`.")
 
 
 def _remedy(build: Build, profile: Profile) -> str:

@@ -42,6 +42,7 @@ def with_implied_arguments(profile: Profile, build: Build) -> Profile:
         by_variables=tuple(word for name, value in profile.env.items() for word in _as_arguments(build, name, value)),
         files=tuple(path for path in by_file if by_file[path]),
         stamps=stamps,
+        by_keys=profile.implied.by_keys,
     )
     return profile.model_copy(update={"implied": implied})
 

@@ -13,7 +13,7 @@ _OVERHEAD_BYTES, _ASSUMED_S_PER_BYTE = 4 << 20, 1e-9
 # A few slow transfers prove nothing, and old ones are forgotten, or an estimate that stopped all saves would stand.
 _LEAST_SAMPLES, _SAMPLE_LIFE_S = 5, 300
 # A state is saved against an edit or a fork if that takes this share of its prefill, or goes unnoticed.
-_HEDGE_SHARE_ALONE, _HEDGE_SHARE_BUSY, _UNNOTICED_S = 0.1, 0.02, 0.05
+_HEDGE_SHARE_ALONE, _HEDGE_SHARE_BUSY, UNNOTICED_S = 0.1, 0.02, 0.05
 
 
 class TransferSpeed:
@@ -73,5 +73,5 @@ class Costs:
 
     def is_worth_hedging(self, tokens: int, gain: int, is_alone: bool) -> bool:
         """Whether to save a state that only an edit or a fork would use."""
-        goes_unnoticed = is_alone and gain >= LEAST_GAIN and self.save_s(tokens) < _UNNOTICED_S
+        goes_unnoticed = is_alone and gain >= LEAST_GAIN and self.save_s(tokens) < UNNOTICED_S
         return goes_unnoticed or self.is_due_for_saving(tokens, gain, is_alone)

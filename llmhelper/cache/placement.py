@@ -86,7 +86,11 @@ class Placement:
 
     def _needs_no_preparing(self, request: Request, slot: Slot) -> bool:
         state, chat, outline = self._state, slot.content.conversation, request.outline
-        if not (chat and chat.is_answered and chat.request.outline and outline) or request.width > 1:
+        if (
+            not (chat and chat.is_answered and chat.request.outline and outline)
+            or request.width > 1
+            or outline.has_images
+        ):
             return False
         if any(each.outline and each.outline.is_fork_of(outline) for each in state.queue if each is not request):
             return False
@@ -96,7 +100,7 @@ class Placement:
         is_due = state.costs.is_due_for_saving(length, unsaved, state.is_alone) and prompt.tail is not None
         if added - chat.answer_tokens > state.step_tokens() or (is_due and state.can_keep("conversation", length)):
             return False
-        if not (request.can_name_slot or self._will_draw(slot, length)):
+        if state.overfills(slot, length) or not (request.can_name_slot or self._will_draw(slot, length)):
             return False
         return state.rule.can_cut_back or (
             bool(slot.content.checkpoints)

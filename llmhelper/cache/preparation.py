@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from llmhelper.builds.abilities import CHECKPOINT_LEAD
-from llmhelper.cache.costs import LEAST_GAIN
+from llmhelper.cache.costs import LEAST_GAIN, UNNOTICED_S
 from llmhelper.cache.cuts import BUSY_GUESSING_SHARE, GUESSING_SHARE, worth_cutting
 from llmhelper.cache.protocol import Erase, FindCuts, Prefill, Restore, Save, SlotAction
 from llmhelper.cache.request import Cut, Goal, RenderedPrompt, Request
@@ -14,6 +14,8 @@ from llmhelper.snapshots.snapshot import Snapshot
 
 # A restore takes a few requests, so a snapshot that saves fewer tokens than this is left alone.
 _LEAST_RESTORED = 8
+# A step takes at least this many times as long as sending its images.
+_RESENDS_IN_A_STEP = 8
 # Ordinary tokens in any vocabulary.
 _DECOYS = (300, 301)
 
@@ -41,7 +43,8 @@ class Preparation:
             return None
         slot = self._state.slots[request.slots[0]]
         return (
-            self._load(request, request.prompt, slot)
+            self._make_room(request, slot)
+            or self._load(request, request.prompt, slot)
             or self._await_forks(request)
             or self._read_on(request, slot)
             or self._clear_twins(request)
@@ -52,9 +55,29 @@ class Preparation:
         if content.is_empty or request.goal is Goal.SAVE_ALL:
             return False
         is_akin = request.affinity and content.affinity == request.affinity
-        may_reuse = (is_akin or request.is_placed_by_server) and not (request.generates and self._state.rule.may_abort)
+        # What an uncached request has left may have been shifted, or made under its own adapter.
+        is_plain = request.is_placed_by_server and not (request.generates and content.affinity)
+        may_reuse = (is_akin or is_plain) and not (request.generates and self._state.rule.may_abort)
         is_uncached = not (request.prompt or request.can_render)
-        return slot.must_erase or not content.is_open_to(request.tenant) or (is_uncached and not may_reuse)
+        will_be_loaded = request.prompt and slot.number == request.slots[0]
+        lacks_rows = self._state.slot_hit(slot, request) < slot.restored_to and not will_be_loaded
+        return (
+            slot.must_erase or lacks_rows or not content.is_open_to(request.tenant) or (is_uncached and not may_reuse)
+        )
+
+    def _make_room(self, request: Request, slot: Slot) -> Step | None:
+        """With unified KV, save and empty the longest idle slots until the prompt fits."""
+        state = self._state
+        if not state.settings.shared_cells or request.is_placed_by_server:
+            return None
+        state.release(request, request.slots[1:])
+        idle = [each for each in state.free_slots if each.content.tokens]
+        if not (idle and state.overfills(slot, len(request.tokens))):
+            return None
+        victim = min(idle, key=lambda each: each.used_at)
+        state.take(request, victim, offload=True)
+        victim.must_erase = True
+        return self.next_step(request)
 
     def _offload(self, request: Request, slot: Slot) -> Step | None:
         """The next step in saving a slot's conversation: at its end, and then at its last question, for an edit."""
@@ -69,7 +92,7 @@ class Preparation:
             if content.is_exactly(tokens) or state.rule.can_cut_back:
                 snapshot = state.index.new(tokens, content.tenant, "conversation", state.now)
                 return Save(request, slot.number, snapshot, content.is_exact)
-            return self._prefill(request, slot, tokens, is_cutback=True)
+            return self._prefill(request, slot, tokens, cuts_back=chat.prompt)
         return None
 
     def _states_to_save(self, request: Request, slot: Slot, chat: Conversation) -> Iterator[int]:
@@ -81,7 +104,9 @@ class Preparation:
         # A state that cannot be cut back must be saved where the next turn will still begin with it.
         needed = min(end, len(prompt.tokens) - (prompt.tail or 0))
         for at in [end] if state.rule.can_cut_back else [needed, min(prompt.question_start, needed)]:
-            if not state.rule.shortest_snapshot <= at < slot.offload_below:
+            if not max(
+                state.rule.shortest_snapshot, slot.restored_to
+            ) <= at < slot.offload_below or not prompt.tokens.ends_in_text(at):
                 continue
             gain = max(0, min(at, needed) - state.best_snapshot(prompt, content.tenant, at + 1)[1])
             tokens = prompt.tokens.first(at)
@@ -141,12 +166,13 @@ class Preparation:
         """Prefill one step towards the next cut, or save at it; after the last, towards where the server takes over."""
         state, tokens, position = self._state, request.tokens, request.position
         step = state.step_tokens(len(tokens) - (request.cached or 0))
+        step += int(_RESENDS_IN_A_STEP * state.costs.tokens_per_s * (request.prompt.resend_s if request.prompt else 0))
         cut = self._next_cut(request, slot)
         if cut and slot.content.is_exactly(saved := tokens.first(cut.at)):
             return Save(request, slot.number, state.index.new(saved, request.tenant, cut.kind, state.now), True)
         stop = cut.at if cut else self._last_stop(request, slot)
         if (stop or len(tokens)) - position > step + LEAST_GAIN and (stop or request.goal is Goal.ANSWER):
-            stop = position + step
+            stop = tokens.next_in_text(position + step, stop or len(tokens) - 1)
         if stop:
             return self._prefill(request, slot, tokens.first(stop))
         if request.goal is Goal.ANSWER and state.rule.would_abort(slot.content, tokens):
@@ -179,7 +205,8 @@ class Preparation:
             cut
             for cut in cuts
             if request.last_cut < cut.at < length and (cut.at >= first or cut.kind == "warm")
-            if state.can_keep(cut.kind, cut.at)
+            if state.can_keep(cut.kind, cut.at) and prompt.tokens.ends_in_text(cut.at)
+            if not (_is_speculative(cut) and cut.at > prompt.first_image and prompt.resend_s > UNNOTICED_S)
         ]
         share = GUESSING_SHARE if state.is_alone else BUSY_GUESSING_SHARE
         guessing_s = share * state.costs.prefill_s(length - cached) - request.guessing_s
@@ -196,11 +223,15 @@ class Preparation:
             if needs_states and prompt.question_start:
                 yield Cut(prompt.question_start, "conversation")
 
-    def _prefill(self, request: Request, slot: Slot, tokens: TokenSequence, *, is_cutback: bool = False) -> Prefill:
+    def _prefill(
+        self, request: Request, slot: Slot, tokens: TokenSequence, cuts_back: RenderedPrompt | None = None
+    ) -> Prefill:
+        """The tokens are the start of the request's prompt, or of the slot's last one, which it `cuts_back`."""
         if self._state.rule.would_abort(slot.content, tokens):  # so first make the slot differ in the last token
             *head, last = tokens.tokens
             tokens = TokenSequence.of([*head, next(each for each in _DECOYS if each != last)])
-        return Prefill(request, slot.number, tokens, is_cutback)
+        whole = cuts_back or request.prompt
+        return Prefill(request, slot.number, tokens, cuts_back is not None, whole and whole.source)
 
     def _clear_twins(self, request: Request) -> Step | None:
         """Empty each other slot that the server might pick for a request that names none."""

@@ -1,6 +1,6 @@
 """The actions that the scheduler asks for, and the events that it is told of. Each action's result is an event."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from llmhelper.cache.request import Cut, RenderedPrompt, Request
@@ -34,6 +34,8 @@ class Prefill:
     tokens: TokenSequence
     is_cutback: bool = False
     """It takes the slot's last conversation back to a state that is to be saved."""
+    source: object = field(default=None, repr=False)
+    """That of the prompt which begins with these tokens."""
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,11 @@ class RenderedPrompt:
     """Where the last message's text begins, if it is a question that follows an answer."""
     drops_thinking: bool = False
     """At the next question, the template rewrites the answers to this one."""
+    source: object = field(default=None, repr=False)
+    """The executor's: what it needs besides the tokens to prefill a prompt with images."""
+    first_image: int = 0
+    resend_s: float = 0
+    """Each prefill past its first image sends the images again, and the server takes this long to decode them."""
 
     # Memos, since each waiting request is weighed again at each event.
     shared: dict[str, int] = field(default_factory=dict, repr=False)

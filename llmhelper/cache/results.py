@@ -1,5 +1,6 @@
 """What a slot holds after each action on it, and after a request has been sent to it."""
 
+import math
 from dataclasses import replace
 
 from llmhelper.builds.abilities import CHECKPOINT_LEAD
@@ -18,7 +19,7 @@ def note_result(state: State, result: SlotResult, was_alone: bool) -> None:
     slot = state.slots[result.action.slot]
     match result:
         case Prefilled():
-            state.costs.note_prefill(result.read, result.seconds, was_alone)
+            state.costs.note_prefill(result.read, result.seconds, was_alone and not result.action.source)
             _note_prefill(state, slot, result)
         case Saved(action, size, seconds):
             if was_alone:
@@ -32,11 +33,11 @@ def note_result(state: State, result: SlotResult, was_alone: bool) -> None:
             if was_alone:
                 state.costs.restores.note(snapshot.size, seconds, state.now)
             slot.content = SlotContent(snapshot.tenant, snapshot.tokens, is_exact=tokens == len(snapshot.tokens))
-            slot.may_have_checkpoints = False
+            slot.may_have_checkpoints, slot.restored_to = False, tokens * state.rule.cuts_back_blindly
             if not slot.content.is_exact and not state.rule.can_cut_back:  # its note and its file disagree
                 state.index.remove(snapshot)
         case Erased():
-            slot.content, slot.must_erase = SlotContent(), False
+            slot.content, slot.must_erase, slot.restored_to = SlotContent(), False, 0
         case Failed():
             _note_failure(state, slot, result)
             return
@@ -45,11 +46,15 @@ def note_result(state: State, result: SlotResult, was_alone: bool) -> None:
 
 def _note_prefill(state: State, slot: Slot, result: Prefilled) -> None:
     action, before, request = result.action, slot.content, result.action.request
+    # After an image the server takes text, which cannot be cut at every token, so it may have read a few more.
+    tokens = (
+        request.tokens.first(result.reused + result.read) if action.source and not action.is_cutback else action.tokens
+    )
     # From a sliding window's checkpoint, the server reads the last token again.
-    reach = min(before.tokens.common(action.tokens), result.reused + 1)
+    reach = min(before.tokens.common(tokens), result.reused + 1)
     held = tuple(each for each in before.checkpoints if each <= reach)
-    checkpoints = state.rule.checkpoints_after(held, result.reused, len(action.tokens))
-    slot.content = replace(before, tokens=action.tokens, is_exact=True, checkpoints=checkpoints, affinity="")
+    checkpoints = state.rule.checkpoints_after(held, result.reused, len(tokens))
+    slot.content = replace(before, tokens=tokens, is_exact=True, checkpoints=checkpoints, affinity="")
     slot.may_have_checkpoints = True
     if action.is_cutback:
         chat = before.conversation and replace(before.conversation, is_answered=False)
@@ -75,9 +80,13 @@ def _note_failure(state: State, slot: Slot, failure: Failed) -> None:
     if failure.fault is Fault.SERVER:
         tenant = slot.content.tenant
         slot.content = unknown_content(request.tenant if tenant == PUBLIC else tenant)
+        slot.restored_to = math.inf if state.rule.cuts_back_blindly else 0
+    lacks_room = failure.fault is Fault.SHORTAGE or (
+        failure.fault is Fault.SERVER and state.overfills(slot, len(request.tokens))
+    )
     if failure.fault is Fault.UNREACHED:
         request.has_failed = True
-    elif isinstance(action, Restore) and failure.fault is Fault.SHORTAGE:
+    elif isinstance(action, Restore) and lacks_room:
         request.may_restore = False
     elif isinstance(action, Restore):
         state.index.remove(action.snapshot)

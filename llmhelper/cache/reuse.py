@@ -20,6 +20,7 @@ class AttentionRule:
     checkpoint_gap: int
     window: int = 0
     can_cut_back = True
+    cuts_back_blindly = False
 
     @property
     def shortest_snapshot(self) -> int:
@@ -86,6 +87,17 @@ class RecurrentRule(SlidingRule):
     @property
     def may_abort(self) -> bool:
         return not self.abilities.survives_held_prompt
+
+
+class FullWindowRule(SlidingRule):
+    """With --swa-full a slot goes back to any token, but its file holds only one window.
+
+    The server cuts a restored slot back all the same, and gives another answer. So `Slot.restored_to` bounds its hits.
+    """
+
+    cuts_back_blindly = True
+    slot_hit = AttentionRule.slot_hit
+    checkpoints_after = AttentionRule.checkpoints_after
 
 
 ReuseRule = AttentionRule

@@ -178,7 +178,8 @@ class Scheduler:
         state = self.state
         slots = [state.slots[number] for number in request.slots]
         would_leak = state.settings.per_key and not all(slot.content.is_open_to(request.tenant) for slot in slots)
-        if request.goal is not Goal.ANSWER or request.is_withdrawn or would_leak:
+        would_err = any(state.slot_hit(slot, request) < slot.restored_to for slot in slots)  # an erase has failed
+        if request.goal is not Goal.ANSWER or request.is_withdrawn or would_leak or would_err:
             state.release(request)
             state.actions.append(End(request))
         elif not request.is_placed_by_server and (request.width > 1 or not self._can_direct(request)):

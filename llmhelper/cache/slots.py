@@ -81,5 +81,14 @@ class Slot:
     if_refused: SlotContent = field(default_factory=SlotContent)
     """What it holds should the server refuse the request that was just sent."""
     may_have_checkpoints: bool = False
+    restored_to: float = 0
+    """Under a rule that cuts back blindly, a prompt that shares fewer tokens than this must find the slot erased."""
     changed_at: float = 0
     used_at: float = 0
+
+    @property
+    def cells(self) -> int:
+        """An estimate of the KV that it takes, or is about to."""
+        chat = self.content.conversation
+        held = len(self.content.tokens) + (chat.unrendered_tokens + chat.answer_tokens if chat else 0)
+        return max(held, len(self.holder.tokens) if self.holder else 0)

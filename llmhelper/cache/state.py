@@ -14,6 +14,8 @@ from llmhelper.snapshots.snapshot import Kind, Snapshot
 # A long prefill goes in about this many steps. A step is never so short that its request to the server weighs much,
 # nor longer than both a second and the server's own batch.
 _STEPS, _SHORTEST_STEP_S, _LONGEST_STEP_S, _BATCH = 24, 0.1, 1.0, 2048
+# The rest of unified KV is left for answers.
+_FULLEST = 0.95
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Settings:
     """The server gives a request that names no slot the idle one most like it, if that holds over this share of it."""
     sleep_after_s: float = 0
     """0 if it never sleeps."""
+    shared_cells: int = 0
+    """With unified KV, the tokens that all the slots can hold together."""
 
 
 @dataclass
@@ -72,7 +76,8 @@ class State:
         if not (request.prompt and slot.content.is_open_to(request.tenant)):
             return 0
         if (memo := request.prompt.slot_hits.get(slot.number)) is None or memo[0] != slot.content.serial:
-            memo = slot.content.serial, self.rule.slot_hit(slot.content, request.tokens)
+            hit = self.rule.slot_hit(slot.content, request.tokens)
+            memo = slot.content.serial, hit if hit >= slot.restored_to else 0
             request.prompt.slot_hits[slot.number] = memo
         return memo[1]
 
@@ -100,6 +105,11 @@ class State:
         best = max(hits, key=lambda it: costs.prefill_s(it[1]) - costs.restores.seconds(it[0].size), default=(None, 0))
         memo[length] = self.index.version, best
         return best
+
+    def overfills(self, slot: Slot, tokens: int) -> bool:
+        """Whether unified KV lacks room for a prompt in this slot. The server would then empty idle slots unsaved."""
+        cells = self.settings.shared_cells
+        return bool(cells) and tokens + sum(each.cells for each in self.slots if each is not slot) > _FULLEST * cells
 
     def can_keep(self, kind: Kind, tokens: int) -> bool:
         """Whether a snapshot of this length would be of use, and have room."""

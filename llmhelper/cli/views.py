@@ -41,6 +41,7 @@ def status_view(status: Status) -> list[Text]:
         *_misses_view(status),
         *_load_view(status),
         *([row("gateway", _gateway(status.gateway))] if status.gateway else []),
+        *_self_test_view(status),
         *_history_view(status),
         *_disk_view(status),
     ]
@@ -71,6 +72,17 @@ def _load_view(status: Status) -> list[Text]:
     lines = [row("load", f"{work}, {format_size(load.memory_bytes)} in memory")]
     for alert in status.alerts:
         lines += [line((f"  {'alert':<8} ", "bold red"), alert.summary), row("", (alert.remedy, "dim"))]
+    return lines
+
+
+def _self_test_view(status: Status) -> list[Text]:
+    lines = []
+    if test := status.self_test:
+        lines.append(row("tested", test.reason if test.restores else (test.reason, "yellow")))
+    if again := status.rereading:
+        done = f"{counted(again.prefixes, 'prefix', 'prefixes')} read again after a change of model, build or flags"
+        left = f"; {again.left_out} left out, with a limit of {again.limit_seconds:g} s" if again.left_out else ""
+        lines.append(row("reread", f"{done}: {again.read_tokens:,} tokens in {again.seconds:g} s", (left, "yellow")))
     return lines
 
 

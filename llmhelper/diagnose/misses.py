@@ -7,9 +7,8 @@ from dataclasses import replace
 from itertools import takewhile
 
 from llmhelper.diagnose.causes import find_cause, is_another_client
-from llmhelper.prompts.prompt import Prompt
+from llmhelper.prompts.prompt import Prompt, Tokenizer
 from llmhelper.prompts.sequence import TokenSequence
-from llmhelper.server.api import ServerApi
 from llmhelper.telemetry.ledger import LEAST_MISS
 from llmhelper.units import MIB
 
@@ -19,7 +18,7 @@ _MOST_PROMPTS, _MOST_BYTES = 48, 24 * MIB
 class RecentPrompts:
     """The prompts stay in memory. A reason names at most a tool."""
 
-    def __init__(self, api: ServerApi) -> None:
+    def __init__(self, api: Tokenizer) -> None:
         self._api, self._lock = api, threading.Lock()
         self._recent: deque[tuple[str, TokenSequence, Prompt | None, int]] = deque(maxlen=_MOST_PROMPTS)
 

@@ -8,15 +8,15 @@ from llmhelper.engine.setup import CacheSetup
 from llmhelper.errors import LlmhelperError
 from llmhelper.server.api import ServerApi
 from llmhelper.server.log import ServerLog
+from llmhelper.shortage import warning_only
 from llmhelper.snapshots.loaded import LoadedWeights
+from llmhelper.snapshots.migration import migrate
 from llmhelper.snapshots.store import LIMIT_VARIABLE
 from llmhelper.snapshots.transfer import SlotTransfer
 
 
 class NoSnapshotsError(LlmhelperError):
-    def __init__(self, message: str, *, is_surprise: bool) -> None:
-        super().__init__(message)
-        self.is_surprise = is_surprise
+    pass
 
 
 class ServedCache:
@@ -34,45 +34,56 @@ class ServedCache:
         """
         self.weights, self.read_speed = weights, read_speed
         self.api, self.setup, self.plan, self.log, self.client_requests = api, setup, setup.plan, log, client_requests
-        self.needs_checkpoints = setup.plan.footprint.shape.kind != "attention"
+        test, kind = setup.self_test, setup.plan.footprint.shape.kind
+        self.needs_checkpoints = not test.cuts_back if test and test.restores else kind != "attention"
+        self._is_migrated = False
 
     def snapshots(self) -> SlotTransfer:
-        setup, footprint = self.setup, self.plan.footprint
+        setup, identity, test = self.setup, self.setup.identity, self.setup.self_test
         with contextlib.suppress(OSError):
             setup.store.trim()
-        expected = {
-            f"{LIMIT_VARIABLE} is 0.": not setup.store.limit,
-            "The server downloads weights that llmhelper cannot see.": setup.identity is None,
-            # The file holds one window, and a chat that parts inside it would get another answer.
-            "With --swa-full a restored slot can change answers.": footprint.swa_full,
-            "This model has both a window and a state.": footprint.shape.window and footprint.shape.state_bytes,
-        }
-        if reason := next((reason for reason, applies in expected.items() if applies), None):
-            raise NoSnapshotsError(reason, is_surprise=False)
-        assert setup.identity is not None
+        if not (setup.store.limit and identity and test):
+            unseen = "The server downloads weights that llmhelper cannot see."
+            raise NoSnapshotsError(unseen if setup.store.limit else f"{LIMIT_VARIABLE} is 0.")
+        if not test.restores:
+            raise NoSnapshotsError(test.reason)
+        if setup.cuts_back_blindly and not self.plan.steered:
+            raise NoSnapshotsError(
+                "Without the gateway, a chat that branches inside a restored slot would get another answer."
+            )
         if not self.weights.are_sound():
-            changed = f"{self.weights.changed} has changed on disk: snapshots are off until a restart."
-            raise NoSnapshotsError(changed, is_surprise=False)  # `status` says so already
-        properties = self.api.get("/props")
-        if any(properties.get("modalities", {}).values()):
-            refused = "With a projector loaded the server refuses snapshots, so each start reads the prefixes."
-            raise NoSnapshotsError(refused, is_surprise=True)
-        # Any client may rescale an adapter while the server runs.
-        identity = digest_of([setup.identity.digest, properties.get("build_info"), self.api.get("/lora-adapters")])
-        return SlotTransfer(
-            self.api, setup.store, setup.exchange, identity, footprint.shape.window, self.weights.are_sound
-        )
+            raise NoSnapshotsError(f"{self.weights.changed} has changed on disk: snapshots are off until a restart.")
+        digest = self.digest()
+        if identity.released_digest != identity.digest and not self._is_migrated:
+            with warning_only("Earlier snapshots were not taken over"):
+                migrate(setup.store, self._as_running(identity.released_digest), digest)
+                self._is_migrated = True
+        window = self.plan.footprint.shape.window
+        return SlotTransfer(self.api, setup.store, setup.exchange, digest, test, window, self.weights.are_sound)
+
+    def digest(self) -> str:
+        """What its snapshots belong to, whether or not it can have any."""
+        return self._as_running(self.setup.identity.digest) if self.setup.identity else ""
+
+    def _as_running(self, digest: str) -> str:
+        """Any client may rescale an adapter while the server runs."""
+        return digest_of([digest, self.api.get("/props").get("build_info"), self.api.get("/lora-adapters")])
 
     def snapshots_of_chats(self) -> SlotTransfer:
-        snapshots = self.snapshots()
-        if self.api.get("/lora-adapters"):
-            # A slot file does not record the scales that its request chose.
-            raise NoSnapshotsError("With adapters loaded, a restored chat could change answers.", is_surprise=False)
+        """Only the gateway knows how a client's slot came to hold its rows."""
+        snapshots, test = self.snapshots(), self.setup.self_test
+        if not self.plan.steered and self.api.get("/lora-adapters"):
+            raise NoSnapshotsError("With adapters loaded, a restored chat could change answers.")
+        if (
+            test
+            and not test.restores_images
+            and any(self.api.get("/props").get("modalities", {}).values())
+            and not self.plan.steered
+        ):
+            raise NoSnapshotsError("A slot may hold media, and such slots are not known to restore.")
         return snapshots
 
-    def snapshots_if_any(self, warnings: list[str]) -> SlotTransfer | None:
-        try:
+    def snapshots_if_any(self) -> SlotTransfer | None:
+        with contextlib.suppress(NoSnapshotsError):
             return self.snapshots()
-        except NoSnapshotsError as error:
-            warnings += [error.message] if error.is_surprise else []
-            return None
+        return None

@@ -9,6 +9,7 @@ from llmhelper.gateway.limits import TurnedAwayError
 
 if TYPE_CHECKING:
     from llmhelper.engine.managed.manager import CacheManager
+    from llmhelper.engine.managed.queueing import SlotQueue
     from llmhelper.snapshots.loaded import LoadedWeights
 
 # A server's death is noticed within this time.
@@ -22,6 +23,8 @@ class Backend:
     api_prefix: str = ""
     manager: "CacheManager | None" = None
     weights: "LoadedWeights | None" = None
+    queue: "SlotQueue | None" = None
+    """In place of a manager, where the server keeps its own cache."""
 
     async def has_its_weights(self) -> bool:
         """Whether its cache still belongs to the weights that it would answer with."""

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
+from llmhelper.engine.managed import adapters
 from llmhelper.engine.managed.lease import Lease
 from llmhelper.errors import LlmhelperError
 from llmhelper.gateway import limits
@@ -179,17 +180,24 @@ class Proxy:
         is_overlong = size.text_bytes > max(_HANDLED_IN_LINE, _LIKELY_BYTES_PER_TOKEN * self.rules.context)
         async with self._overlong if is_overlong else contextlib.nullcontext():
             self.quarantine.check(fingerprint := fingerprint_of(path.path, body))
-            lease = Lease(body)
-            if backend.manager and request.method == "POST" and takes_slot(route):
-                lease = await backend.manager.lease(
-                    await self._off_loop(body, lambda: understand(route, body, size.values, size.options)),
-                    key_in(request.headers),
-                    request.remote or "",
-                    arrival.reply.report_progress,
-                    lambda was_rendered: self.quarantine.note_suspect(fingerprint, was_running=was_rendered),
-                )
-            exchange = Exchange(request, path, arrival.reply, lease, lambda: self._show(route, body))
-            return await self._relayed(exchange, backend, fingerprint if body else None)
+            async with _adapters_may_change(backend, request, route):
+                lease = await self._lease(arrival, backend, route, size, fingerprint)
+                exchange = Exchange(request, path, arrival.reply, lease, lambda: self._show(route, body))
+                return await self._relayed(exchange, backend, fingerprint if body else None)
+
+    async def _lease(self, arrival: _Arrival, backend: Backend, route: str, size: BodySize, fingerprint: str) -> Lease:
+        request, body = arrival.request, arrival.body
+        if request.method != "POST" or not takes_slot(route):
+            return Lease(body)
+        if backend.manager is None:
+            return await backend.queue.lease(body) if backend.queue else Lease(body)
+        return await backend.manager.lease(
+            await self._off_loop(body, lambda: understand(route, body, size.values, size.options)),
+            key_in(request.headers),
+            request.remote or "",
+            arrival.reply.report_progress,
+            lambda was_rendered: self.quarantine.note_suspect(fingerprint, was_running=was_rendered),
+        )
 
     async def _screened(self, arrival: _Arrival, route: str) -> BodySize:
         body, context = arrival.body, self.rules.context
@@ -220,6 +228,13 @@ class Proxy:
     def _show(self, route: str, body: bytes) -> None:
         for tap in list(self.taps):
             tap(route, body)
+
+
+def _adapters_may_change(
+    backend: Backend, request: web.BaseRequest, route: str
+) -> contextlib.AbstractAsyncContextManager[None]:
+    is_change = request.method == "POST" and route == adapters.ROUTE
+    return backend.manager.adapters.changing() if backend.manager and is_change else contextlib.nullcontext()
 
 
 def _is_open(request: web.BaseRequest, path: RequestPath) -> bool:

@@ -2,60 +2,59 @@
 
 import contextlib
 import io
-import re
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.files import private_folder
 from llmhelper.home import Home
+from llmhelper.models import choice
 from llmhelper.models.shards import shard_names
 from llmhelper.profile.values import HubModel
 from llmhelper.progress import Progress
 
-_USUAL_QUANTIZATION = "Q4_K_M"
-_NOT_WEIGHTS = re.compile(r"mmproj|imatrix", re.IGNORECASE)
-
 
 def download_model(home: Home, model: HubModel, progress: Progress) -> Path:
-    """Fetch every shard, all from one commit, and return the first."""
+    names, commit = _listing(model, progress)
+    return _download_shards(home, model, choice.choose_model(model, names), commit, progress)
+
+
+def download_draft(home: Home, draft: HubModel, progress: Progress) -> Path:
+    names, commit = _listing(draft, progress)
+    return _download_shards(home, draft, choice.choose_draft(draft, names), commit, progress)
+
+
+def download_companion(home: Home, model: HubModel, mark: str, progress: Progress) -> Path | None:
+    """The file with this mark in its name that goes with a model, if its repository has one."""
+    names, commit = _listing(model, progress)
+    tag = model.selector if mark != choice.PROJECTOR and not str(model.selector).endswith(".gguf") else None
+    name = choice.choose_companion(names, choice.choose_model(model, names), mark, tag)
+    return _download_shards(home, model, name, commit, progress) if name else None
+
+
+def download_projector(home: Home, projector: HubModel, progress: Progress) -> Path:
+    names, commit = _listing(projector, progress)
+    name = projector.selector if projector.selector in names else None
+    if not (name := name or choice.choose_companion(names, "", choice.PROJECTOR, projector.selector)):
+        raise BadInputError(f"hf:{projector.repo} holds no mmproj file.", "Name a repository that does.")
+    return _download_shards(home, projector, name, commit, progress)
+
+
+def _listing(model: HubModel, progress: Progress) -> tuple[list[str], str | None]:
+    """A repository's files, and their commit."""
     from huggingface_hub import model_info
 
     progress(f"Looking up {model}")
     with _explained(model.repo):
         info = model_info(model.repo, timeout=30)
-    names = choose_files(model, [file.rfilename for file in info.siblings or []])
-    paths = [download(home, model.repo, name, progress, info.sha) for name in names]
+    return [file.rfilename for file in info.siblings or []], info.sha
+
+
+def _download_shards(home: Home, model: HubModel, name: str, commit: str | None, progress: Progress) -> Path:
+    """Fetch every shard, all from one commit, and return the first."""
+    paths = [download(home, model.repo, shard, progress, commit) for shard in shard_names(name)]
     return paths[0]
-
-
-def choose_files(model: HubModel, names: list[str]) -> list[str]:
-    if model.selector and model.selector in names:
-        return shard_names(model.selector)
-    models = sorted(
-        {shard_names(name)[0] for name in names if name.endswith(".gguf") and not _NOT_WEIGHTS.search(name)}
-    )
-    if not models:
-        raise BadInputError(f"hf:{model.repo} holds no GGUF model.", "Name a repository that does; most end in -GGUF.")
-    matches = models if len(models) == 1 and not model.selector else _matching(models, model.selector)
-    if len(matches) != 1:
-        raise BadInputError(
-            f"{model} matches {len(matches) or 'none'} of the repository's models.",
-            f"Write hf:{model.repo}:FILE, with one of: {', '.join(matches or models)}",
-        )
-    return shard_names(matches[0])
-
-
-def _matching(models: list[str], selector: str | None) -> list[str]:
-    wanted = selector or _USUAL_QUANTIZATION
-    if wanted.endswith(".gguf"):
-        return [name for name in models if PurePosixPath(name).name == shard_names(wanted)[0]]
-    # Q4_K must not match Q4_K_M, nor F16 match BF16.
-    pattern = re.compile(rf"(?:^|[-._/]){re.escape(wanted)}(?:[-./])", re.IGNORECASE)
-    matches = [name for name in models if pattern.search(name)]
-    plain = [name for name in matches if f"ud-{wanted}".lower() not in name.lower()]
-    return plain or matches
 
 
 def download(home: Home, repo: str, name: str, progress: Progress, revision: str | None = None) -> Path:

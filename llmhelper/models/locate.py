@@ -1,5 +1,6 @@
 """From a profile's `model` to files on this disk."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from llmhelper.digests import digest_of
@@ -7,6 +8,7 @@ from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.files import locked, read_json, replacing, write_json
 from llmhelper.home import Home
 from llmhelper.models import hub
+from llmhelper.models.choice import is_draft
 from llmhelper.models.model import Model, read_model
 from llmhelper.models.shards import shards_of
 from llmhelper.profile.schema import Profile
@@ -26,31 +28,52 @@ def locate_model(home: Home, profile: Profile, progress: Progress) -> Model:
 
 def model_if_here(home: Home, profile: Profile) -> Model | None:
     """None for one that must be downloaded first."""
-    if isinstance(profile.model, HubModel) and not _fetched(_receipt(home, profile.model)):
+    if isinstance(profile.model, HubModel) and not _model_here(home, profile.model):
         return None
     return locate_model(home, profile, silent)
 
 
-def _receipt(home: Home, model: HubModel) -> Path:
-    return home.models / "receipts" / f"{digest_of(str(model))}.json"
+def fetched(home: Home, name: str, progress: Progress, fetch: Callable[[], Path | None]) -> Path | None:
+    """The file that a name stood for when it was first fetched, so that it needs no network and does not change.
+
+    That a repository has no such file is remembered too.
+    """
+    receipt = _receipt(home, name)
+    if not _is_settled(receipt):
+        with locked(receipt.with_suffix(".lock"), progress):
+            if not _is_settled(receipt):
+                path = fetch()
+                write_json(receipt, {"version": 1, "model": name, "path": path and str(path)})
+                return path
+    return _recorded(receipt)
+
+
+def _receipt(home: Home, name: str) -> Path:
+    return home.models / "receipts" / f"{digest_of(name)}.json"
+
+
+def _is_settled(receipt: Path) -> bool:
+    return (read_json(receipt) or {}).get("path", "") is None or _recorded(receipt) is not None
+
+
+def _recorded(receipt: Path) -> Path | None:
+    recorded = (read_json(receipt) or {}).get("path")
+    return Path(recorded) if recorded and all(file.is_file() for file in shards_of(Path(recorded))) else None
+
+
+def _model_here(home: Home, model: HubModel) -> Path | None:
+    """llmhelper 0.1.0 could take a draft's file for the model. Such a receipt counts for nothing."""
+    path = _recorded(_receipt(home, str(model)))
+    return None if path and is_draft(path.name) and not str(model).endswith(".gguf") else path
 
 
 def _fetch(home: Home, model: HubModel, progress: Progress) -> Path:
-    """A model that is here already needs no network, and does not change under its operator."""
-    receipt = _receipt(home, model)
-    if found := _fetched(receipt):
-        return found
-    with locked(receipt.with_suffix(".lock"), progress):
-        if found := _fetched(receipt):
-            return found
-        path = _convert_demo(home, progress) if model == DEMO_MODEL else hub.download_model(home, model, progress)
-        write_json(receipt, {"version": 1, "model": str(model), "path": str(path)})
-        return path
+    def fetch() -> Path:
+        return _convert_demo(home, progress) if model == DEMO_MODEL else hub.download_model(home, model, progress)
 
-
-def _fetched(receipt: Path) -> Path | None:
-    recorded = (read_json(receipt) or {}).get("path")
-    return Path(recorded) if recorded and all(file.is_file() for file in shards_of(Path(recorded))) else None
+    if _recorded(receipt := _receipt(home, str(model))) and not _model_here(home, model):
+        receipt.unlink(missing_ok=True)
+    return fetched(home, str(model), progress, fetch) or fetch()
 
 
 def _convert_demo(home: Home, progress: Progress) -> Path:

@@ -60,7 +60,7 @@ def read_model(path: Path) -> Model:
     except (KeyError, TypeError, ValueError, OverflowError):
         raise NoLanguageModelError(
             f"{files[0]} does not describe a language model.",
-            "Name the model itself. A projector or an adapter goes in a profile's `args`.",
+            "Name the model itself. A projector goes under `projector`, and an adapter in `args`.",
         ) from None
     by_format: Counter[str] = Counter()
     for tensor in tensors:

@@ -29,7 +29,12 @@ _FULL_LAYER_FIRST = {"cohere2moe", "smallthinker"}
 _DEFAULT_WINDOWS = {"gemma2": 4096, "llama4": 8192}
 # Their headers may name a window that llama.cpp does not apply.
 _WINDOW_IGNORED = {"llama", "phi3", "qwen2", "qwen3"}
-_DRAFT_LAYERS_APART = {"qwen35", "qwen35moe", "step35", "hy_v3"}
+_DRAFT_LAYERS_APART = {"qwen35", "qwen35moe", "step35", "hy_v3", "glm5-next", "qwen4exp"}
+# The rows that an indexer keeps for each token, in units of its key: more than one where it pools them.
+_INDEXER_ROWS = {"glm5-next": 3, "qwen4exp": 2}
+_DEEPSEEK4_FINE_RATIO = 4
+# One layer in this many attends, and the others are recurrent.
+_ATTENTION_INTERVALS = {"qwen3next": 4, "qwen35": 4, "qwen35moe": 4, "qwen4exp": 4, "minimax-01": 8}
 _ALL_RECURRENT = ("mamba", "rwkv", "arwkv")
 _MOST_LAYERS = 1024
 _F32 = 4
@@ -42,6 +47,10 @@ class Layer:
     slides: bool = False
     state_bytes: int = 0
     """The recurrent state of one sequence."""
+    in_v: int = 0
+    """Those of `values` that are V's."""
+    compressed_values: int = 0
+    """What a token adds for good to a layer that otherwise slides."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +64,13 @@ class Shape:
     heads: int
     layers: tuple[Layer, ...]
     window: int = 0
+    draft_layers: tuple[Layer, ...] = ()
+    """Those of its MTP head, which have KV only while it drafts."""
 
     @property
     def full_values(self) -> int:
         """Over the layers that see the whole context."""
-        return sum(layer.values for layer in self.layers if not layer.slides)
+        return sum(layer.compressed_values if layer.slides else layer.values for layer in self.layers)
 
     @property
     def window_values(self) -> int:
@@ -101,7 +112,12 @@ def shape_of(metadata: dict[str, Any]) -> Shape:
     if not 0 < header.layers <= _MOST_LAYERS:
         raise ValueError(header.layers)
     window = _window(header)
-    layers = _layers(header, window)
+    every_layer = _layers(header, window)
+    # The last layers may borrow an earlier one's KV, or serve only to draft tokens.
+    drafting = min(header.number("nextn_predict_layers"), header.layers)
+    unused = header.number("attention.shared_kv_layers") + drafting * (header.architecture in _DRAFT_LAYERS_APART)
+    layers = tuple(each if number < header.layers - unused else Layer(0) for number, each in enumerate(every_layer))
+    densest = max(every_layer, key=lambda each: each.values)
     attends, recurs = any(each.values for each in layers), any(each.state_bytes for each in layers)
     slides = any(each.slides and each.values for each in layers)
     tokens = metadata.get("tokenizer.ggml.tokens")
@@ -115,51 +131,68 @@ def shape_of(metadata: dict[str, Any]) -> Shape:
         heads=header.number("attention.head_count"),
         layers=layers,
         window=window if slides else 0,
+        draft_layers=(Layer(densest.values, in_v=densest.in_v),) * drafting,
     )
 
 
 def _layers(header: _Header, window: int) -> tuple[Layer, ...]:
     """Follows `llama_model::create_memory`."""
+    if header.architecture == "deepseek4":
+        return tuple(_compressing_layer(header, ratio) for ratio in header.per_layer("attention.compress_ratios"))
     heads = header.per_layer("attention.head_count")
     kv_heads = heads if header.get("attention.head_count_kv") is None else header.per_layer("attention.head_count_kv")
     state = _layer_state_values(header) * _F32
     recurrent = _recurrent_layers(header, kv_heads) if state else [False] * header.layers
     sliding = _sliding_layers(header) if window else [False] * header.layers
-    # The last layers may borrow an earlier one's KV, or serve only to draft tokens.
-    unused = header.number("attention.shared_kv_layers")
-    unused += header.number("nextn_predict_layers") if header.architecture in _DRAFT_LAYERS_APART else 0
     both = header.architecture == "falcon-h1"
     if header.architecture.startswith("nemotron_h"):  # a layer that feeds forward does nothing else
         for layer, size in enumerate(header.per_layer("feed_forward_length")):
             kv_heads[layer], recurrent[layer] = (0, False) if size else (kv_heads[layer], recurrent[layer])
-    return tuple(
-        Layer(
-            values=0 if recurrent[n] and not both else kv_heads[n] * _head_values(header, heads[0], sliding[n]),
-            slides=sliding[n],
-            state_bytes=state if recurrent[n] or both else 0,
-        )
-        if n < header.layers - unused
-        else Layer(0)
-        for n in range(header.layers)
-    )
+    layers = []
+    for n in range(header.layers):
+        attends = both or not recurrent[n]
+        key, value = (attends * kv_heads[n] * size for size in _head_sizes(header, heads[0], sliding[n]))
+        index_key, index_value = _indexer_sizes(header, n) if key and not sliding[n] else (0, 0)
+        values = key + value + index_key + index_value
+        layers.append(Layer(values, sliding[n], state if recurrent[n] or both else 0, value + index_value))
+    return tuple(layers)
 
 
-def _head_values(header: _Header, heads: int, slides: bool) -> int:
+def _head_sizes(header: _Header, heads: int, slides: bool) -> tuple[int, int]:
+    """Those of K and of V. Latent attention keeps one compressed row that serves as both."""
     usual = header.number("embedding_length") // max(heads or header.number("attention.head_count"), 1)
     key, value = (header.number(f"attention.{part}_length", usual) for part in ("key", "value"))
     if slides:
         key, value = header.number("attention.key_length_swa", key), header.number("attention.value_length_swa", value)
-    # Latent attention keeps one compressed row that serves as both K and V.
-    if header.number("attention.key_length_mla"):
-        return key + (header.number("attention.indexer.key_length") if header.architecture == "deepseek32" else 0)
-    return key + value
+    return key, 0 if header.number("attention.key_length_mla") else value
+
+
+def _indexer_sizes(header: _Header, layer: int) -> tuple[int, int]:
+    """The K and V that sparse attention keeps for each token, to choose those that a layer attends to."""
+    key = header.number("attention.indexer.key_length")
+    if header.architecture == "minimax-m3":  # its cache has a V that nothing reads
+        has_indexer = key and layer >= header.number("leading_dense_block_count")
+        return (key, _head_sizes(header, 0, slides=False)[1]) if has_indexer else (0, 0)
+    # A layer may share the one before's. Where the header does not say, each is taken to have its own.
+    is_shared = (
+        header.get("attention.indexer.types") is not None and not header.per_layer("attention.indexer.types")[layer]
+    )
+    return 0 if is_shared else key * _INDEXER_ROWS.get(header.architecture, 1), 0
+
+
+def _compressing_layer(header: _Header, ratio: int) -> Layer:
+    """DeepSeek-V4 keeps a window of K, a row for each `ratio` tokens, and the state of the row that it is making."""
+    key = header.number("attention.key_length")
+    is_fine = ratio == _DEEPSEEK4_FINE_RATIO
+    row = key + is_fine * header.number("attention.indexer.key_length")
+    state = 2 * ratio * row * (4 if is_fine else 1) * _F32  # values and scores; fine rows overlap
+    return Layer(key, slides=True, state_bytes=state, compressed_values=-(-row // ratio) if ratio else 0)
 
 
 def _recurrent_layers(header: _Header, kv_heads: list[int]) -> list[bool]:
     if header.get("attention.recurrent_layers") is not None:
         return [bool(each) for each in header.per_layer("attention.recurrent_layers")]
-    usual_interval = 4 if header.architecture in ("qwen3next", "qwen35", "qwen35moe") else 0
-    if interval := header.number("full_attention_interval", usual_interval):
+    if interval := header.number("full_attention_interval", _ATTENTION_INTERVALS.get(header.architecture, 0)):
         return [(layer + 1) % interval != 0 for layer in range(header.layers)]
     return [not count or header.architecture.startswith(_ALL_RECURRENT) for count in kv_heads]
 
@@ -190,5 +223,7 @@ def _layer_state_values(header: _Header) -> int:
         return embedding * (length - 1)
     if head_size := header.number("kda.head_dim"):
         return header.number("attention.head_count") * head_size * (3 * (history or 3) + head_size)
+    if header.architecture == "minimax-01":
+        return header.number("attention.head_count") * _head_sizes(header, 0, slides=False)[0] ** 2
     inner, state = header.number("ssm.inner_size"), header.number("ssm.state_size")
     return history * (inner + 2 * header.number("ssm.group_count") * state) + state * inner

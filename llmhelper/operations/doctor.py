@@ -1,5 +1,6 @@
 """Check all that a start depends on, and give the cure for each problem. Nothing is installed."""
 
+import contextlib
 import ctypes
 import os
 import shutil
@@ -8,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from llmhelper.builds.build import Build
+from llmhelper.builds.configuration import with_implied_arguments
 from llmhelper.builds.libraries import cure_for_missing
 from llmhelper.builds.obtain import Supplier, resolve
 from llmhelper.builds.offer import Offer
@@ -20,13 +23,18 @@ from llmhelper.hardware.host import detect_host
 from llmhelper.hardware.machine import Machine
 from llmhelper.hardware.system import System
 from llmhelper.home import Home
+from llmhelper.models.companions import with_companions
 from llmhelper.models.locate import model_if_here
+from llmhelper.models.model import Companions, Model
+from llmhelper.operations.prepare import known_verdict
+from llmhelper.plan.plan import demand_of
 from llmhelper.profile.catalog import DEFAULT_PROFILE, find_profile
 from llmhelper.profile.loader import load_profile
 from llmhelper.profile.schema import Profile
 from llmhelper.progress import Progress
 from llmhelper.server.address import check_can_listen
 from llmhelper.server.environment import server_environment
+from llmhelper.status import SelfTest
 from llmhelper.supervisor.client import ManagedServer, all_servers
 from llmhelper.units import GIB, format_size
 from llmhelper.versions import dotted
@@ -53,9 +61,11 @@ def diagnose(server: ManagedServer, reference: str | None, port: int | None, pro
     profile = load_profile(find_profile(home, reference or (request.profile if request else DEFAULT_PROFILE)))
     supplier = Supplier(home, server_environment(profile), progress)
     machine = supplier.machine
+    running = server.status()
+    is_running = running.running and running.profile_path == str(profile.path)
     findings = [
         *_hardware(machine),
-        *_build(home, profile, supplier, progress),
+        *_build(home, profile, supplier, running.self_test if is_running else None, progress),
         *_disk(home),
         _port(server, profile.host, port or (request and request.port) or profile.port),
     ]
@@ -88,7 +98,9 @@ def _described(device: Device) -> str:
     return ", ".join(str(fact) for fact in facts if fact)
 
 
-def _build(home: Home, profile: Profile, supplier: Supplier, progress: Progress) -> Iterator[Finding]:
+def _build(
+    home: Home, profile: Profile, supplier: Supplier, verdict: SelfTest | None, progress: Progress
+) -> Iterator[Finding]:
     machine = supplier.machine
     try:
         model = model_if_here(home, profile)
@@ -117,6 +129,27 @@ def _build(home: Home, profile: Profile, supplier: Supplier, progress: Progress)
     sees = "".join(f"; it sees {gpu.name}, {gpu.description}" for gpu in build.gpus)
     yield Finding("build", "ok", f"{build.label} runs{sees}")
     yield from (Finding("build", "warning", warning) for warning in build.warnings)
+    yield _self_test(verdict or (_kept_verdict(home, profile, build, model) if model else None))
+
+
+def _kept_verdict(home: Home, profile: Profile, build: Build, model: Model) -> SelfTest | None:
+    with contextlib.suppress(LlmhelperError, OSError):  # a start says what is wrong with the profile
+        profile = with_implied_arguments(with_companions(home, profile, model, _never_fetching), build)
+        demand = demand_of(profile, build, model, Companions())
+        return known_verdict(home, profile, build, model, demand.footprint, demand.context)
+    return None
+
+
+def _never_fetching(activity: str, fraction: float | None = None) -> None:
+    raise LlmhelperError(f"{activity} is left to a start.")
+
+
+def _self_test(verdict: SelfTest | None) -> Finding:
+    if verdict is None:
+        return Finding("cache", "ok", "not tested yet: the first start tests what this server can do with its slots")
+    if verdict.restores:
+        return Finding("cache", "ok", f"self-test: {verdict.reason}")
+    return Finding("cache", "warning", f"self-test: {verdict.reason}", "There are no snapshots. Try another `build`.")
 
 
 def _prerequisites(offer: Offer, machine: Machine) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ from llmhelper.builds.offer import TESTED_BUILD
 from llmhelper.digests import digest_of, remembered
 from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.home import Home
+from llmhelper.models.companions import with_companions
 from llmhelper.models.locate import locate_model
 from llmhelper.models.model import Model, is_gguf, read_companions, read_model
 from llmhelper.models.quantization import is_coarse
@@ -95,7 +96,7 @@ def inspect(
     profile, model = _subject(home, reference, settings, progress)
     supplier = Supplier(home, server_environment(profile), progress)
     build = supplier.at_hand(profile, model.architecture)
-    assumed = build or _ASSUMED_BUILD
+    assumed, profile = build or _ASSUMED_BUILD, with_companions(home, profile, model, progress)
     profile = with_implied_arguments(profile, build) if build else profile
     demand = demand_of(profile, assumed, model, read_companions(files_named_by(profile)))
     warnings = list(_quantization_warnings(model))
@@ -122,13 +123,13 @@ def inspect(
         weights_bytes=model.weights_bytes,
         companion_bytes=demand.companions.weights_bytes,
         kv_type=profile.kv_type,
-        kv_bytes_per_token=footprint.kv_bytes(shape.full_values),
+        kv_bytes_per_token=footprint.token_bytes(slides=False),
         window=shape.window,
-        window_bytes_per_token=footprint.kv_bytes(shape.window_values),
+        window_bytes_per_token=footprint.token_bytes(slides=True),
         state_bytes=shape.state_bytes,
         checkpoint_bytes=demand.checkpoint_bytes(demand.context),
         context=demand.context,
-        slot_bytes=footprint.slot_bytes(demand.context),
+        slot_bytes=demand.slot_bytes,
         chat_tokens=tokens,
         chat_bytes=chat_bytes,
         cache_ram_mib=plan.memory.cache_ram_mib if plan else None,

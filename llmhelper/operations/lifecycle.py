@@ -3,16 +3,17 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from llmhelper.errors import LlmhelperError
 from llmhelper.files import locked
 from llmhelper.home import Home
-from llmhelper.operations.prepare import Inputs, make_launch, planning, prepare, read_inputs, supply
+from llmhelper.operations.prepare import Inputs, known_verdict, make_launch, planning, prepare, read_inputs, supply
 from llmhelper.operations.status import full_status
 from llmhelper.plan.flags import Flag
+from llmhelper.plan.plan import as_tested
 from llmhelper.profile.catalog import DEFAULT_PROFILE, find_profile, named_profiles
 from llmhelper.profile.schema import Profile
 from llmhelper.progress import Progress
@@ -40,7 +41,9 @@ class DryRun:
 def dry_run(server: ManagedServer, profile: str | None, port: int | None, progress: Progress) -> DryRun:
     inputs = read_inputs(server.home, request_for(server.home, profile, port))
     prepared = prepare(server, supply(server.home, inputs, progress), progress)
-    plan, folder = prepared.plan, str(inputs.profile.path.resolve().parent)
+    plan, settled, folder = prepared.plan, prepared.inputs.profile, str(inputs.profile.path.resolve().parent)
+    if verdict := known_verdict(server.home, settled, prepared.build, prepared.model, plan.footprint, plan.context):
+        prepared = replace(prepared, plan=(plan := as_tested(plan, settled, verdict)))
     return DryRun(
         inputs.profile.name, plan.command, folder, plan.flags, plan.slots, plan.context, plan.memory, prepared.warnings
     )

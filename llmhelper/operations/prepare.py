@@ -12,16 +12,19 @@ from llmhelper.builds.build import Build
 from llmhelper.builds.configuration import with_implied_arguments
 from llmhelper.builds.obtain import Supplier
 from llmhelper.builds.sizing import ask_sizes
+from llmhelper.digests import quick_checksum
 from llmhelper.engine.setup import CacheSetup
 from llmhelper.files import locked
 from llmhelper.hardware.device import Device
 from llmhelper.home import Home
 from llmhelper.logs import configured_level
+from llmhelper.models.companions import with_companions
 from llmhelper.models.locate import locate_model, model_if_here
 from llmhelper.models.model import Model, read_companions
 from llmhelper.operations.room import measure_room
 from llmhelper.operations.status import contents_of
 from llmhelper.plan.demand import Demand
+from llmhelper.plan.footprint import Footprint
 from llmhelper.plan.plan import Plan, demand_of, make_plan
 from llmhelper.profile.catalog import find_profile
 from llmhelper.profile.loader import load_profile
@@ -31,9 +34,10 @@ from llmhelper.prompts.bodies import Body, load_bodies
 from llmhelper.server.address import is_loopback, url_of
 from llmhelper.server.environment import server_environment
 from llmhelper.server.keys import api_keys
-from llmhelper.snapshots.identity import files_named_by, identify
+from llmhelper.snapshots.identity import files_named_by, identify, self_test_key
 from llmhelper.snapshots.store import WRITES_VARIABLE, SnapshotStore, configured_limit
-from llmhelper.status import Status
+from llmhelper.snapshots.verdicts import kept_verdict
+from llmhelper.status import SelfTest, Status
 from llmhelper.supervisor.client import ManagedServer
 from llmhelper.supervisor.launch import Launch
 from llmhelper.supervisor.patience import Patience
@@ -113,7 +117,7 @@ def supply(home: Home, inputs: Inputs, progress: Progress, environment: Mapping[
         check_arguments(supplier.for_profile(profile, None), profile)
         model = locate_model(home, profile, progress)
     build = supplier.for_profile(profile, model.architecture)
-    profile = with_implied_arguments(profile, build)
+    profile = with_implied_arguments(with_companions(home, profile, model, progress), build)
     check_arguments(build, profile)
     demand = demand_of(profile, build, model, read_companions(files_named_by(profile)))
     devices = supplier.machine.devices if build.gpus else ()
@@ -160,7 +164,7 @@ def make_launch(server: ManagedServer, request: Request, prepared: Prepared, pro
         needs_key=inputs.api_key is not None,
         metrics_url=url_of(profile.metrics_host, profile.metrics_port, "/metrics") if profile.metrics_port else None,
     )
-    return Launch(
+    launch = Launch(
         record=Record(request, profile.host, profile.port, status, inputs=inputs.digests),
         folder=server.folder,
         url=url,
@@ -176,6 +180,19 @@ def make_launch(server: ManagedServer, request: Request, prepared: Prepared, pro
         log_level=configured_level(),
         replan=partial(_replanned, server, inputs, prepared.environment),
     )
+    verdict = kept_verdict(home.memos, identity.self_test_key) if identity else None
+    return launch.with_self_test(verdict) if verdict else launch
+
+
+def known_verdict(
+    home: Home, profile: Profile, build: Build, model: Model, footprint: Footprint, context: int
+) -> SelfTest | None:
+    """The self-test's verdict, for a command that starts nothing. A large file that was never started is not read."""
+    files = [*model.files, *build.code_files, *files_named_by(profile)]
+    checksums = {path: found for path in files if (found := quick_checksum(path, home.memos))}
+    if profile.has_unseen_weights or len(checksums) < len(set(files)):
+        return None
+    return kept_verdict(home.memos, self_test_key(profile, build, model, context, footprint.swa_full, checksums))
 
 
 def _replanned(

@@ -8,12 +8,14 @@ from typing import Any
 from llmhelper.errors import BadInputError
 from llmhelper.files import replacing
 from llmhelper.home import Home, checked_name
+from llmhelper.models.companions import with_companions
 from llmhelper.models.locate import locate_model
 from llmhelper.operations.prepare import read_inputs
 from llmhelper.profile import values
 from llmhelper.profile.catalog import find_profile, named_profiles, shipped_folder
 from llmhelper.profile.loader import load_profile
 from llmhelper.profile.schema import FORMAT_VERSION, Settings
+from llmhelper.profile.values import HubModel
 from llmhelper.progress import silent
 from llmhelper.supervisor.record import Request
 
@@ -93,7 +95,9 @@ def show_profile(home: Home, reference: str) -> Shown:
 def check_profile(home: Home, reference: str) -> Checked:
     inputs = read_inputs(home, Request(reference))
     if isinstance(inputs.profile.model, Path):
-        locate_model(home, inputs.profile, silent)
+        model = locate_model(home, inputs.profile, silent)
+        local = {key: None for key in ("projector", "draft") if isinstance(getattr(inputs.profile, key), HubModel)}
+        with_companions(home, inputs.profile.model_copy(update=local), model, silent)
     bodies = [
         CheckedBody(
             body.name, body.dialect_name, len(body.dialect.turns(body.request)), len(body.request.get("tools") or [])

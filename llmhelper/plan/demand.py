@@ -30,12 +30,16 @@ class Demand:
     evicts_before_saving: bool
     corrections: Mapping[str, Usage] = field(default_factory=dict)
     """By pool. Empty until llama-fit-params has been asked."""
+    draft_footprint: Footprint | None = None
 
     @property
     def draft(self) -> Footprint | None:
-        """A draft model keeps its own sequences, and they travel with the main one's."""
-        draft = self.companions.draft
-        return Footprint(draft.shape, ubatch=self.footprint.ubatch) if draft else None
+        """A draft's context keeps its own sequences, and they travel with the main one's."""
+        return self.draft_footprint
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(each.slot_bytes(self.context) for each in (self.footprint, self.draft) if each)
 
     def checkpoint_bytes(self, tokens: int) -> int:
         return sum(each.checkpoint_bytes(tokens) for each in (self.footprint, self.draft) if each)

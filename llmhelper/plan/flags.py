@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from llmhelper.builds.build import Build
+from llmhelper.plan.demand import Demand
+from llmhelper.plan.footprint import asks_for_full_window
 from llmhelper.plan.memory import DEFAULT_CHECKPOINTS, Layout
 from llmhelper.profile.arguments import has_flag
-from llmhelper.profile.schema import Profile
+from llmhelper.profile.schema import Profile, key_and_value_types
+from llmhelper.status import MemoryBudget
 
 # The server evicts a checkpoint within this many tokens of an earlier one. At its default of 8,192, a
 # person's own checkpoint would fall to the shared one.
@@ -48,12 +51,15 @@ def private_address_flag(port: int) -> Flag:
     )
 
 
-def sizing_flags(profile: Profile, build: Build, layout: Layout, context: int) -> Iterator[Flag]:
+def sizing_flags(profile: Profile, build: Build, layout: Layout, demand: Demand) -> Iterator[Flag]:
     """Those that decide what is allocated."""
+    context, (key_type, value_type) = demand.context, key_and_value_types(profile.kv_type)
     yield Flag(("--ctx-size", str(context * layout.slots)), f"{context:,} tokens for each slot")
     yield Flag(("--parallel", str(layout.slots)), _GIVEN if profile.slots else "as many as fit, up to 4")
     if profile.kv_type != "f16":
-        yield Flag(("--cache-type-k", profile.kv_type, "--cache-type-v", profile.kv_type), _GIVEN)
+        yield Flag(("--cache-type-k", key_type, "--cache-type-v", value_type), _GIVEN)
+    if demand.footprint.swa_full and not asks_for_full_window(profile):
+        yield Flag(("--swa-full",), "without it, a model with a window and a state reads part of each turn again")
     if has_flag(profile.args, "--rpc"):  # the plan cannot see those devices
         yield from [Flag(("--gpu-layers", profile.gpu_layers), _GIVEN)] if profile.gpu_layers else []
     else:
@@ -86,14 +92,18 @@ def sizing_arguments(profile: Profile) -> list[str]:
     ]
 
 
+def host_cache_flag(profile: Profile, memory: MemoryBudget) -> Flag:
+    reason = "the memory left over, in MiB" if profile.cache_ram is None else _GIVEN
+    return Flag(("--cache-ram", str(memory.cache_ram_mib)), reason)
+
+
 def cache_flags(
     profile: Profile, build: Build, layout: Layout, split_kv: bool, copies_idle_slots: bool, steered: bool
 ) -> Iterator[Flag]:
-    reason = "the memory left over, in MiB" if profile.cache_ram is None else _GIVEN
     if steered:  # the server would swap entries into slots behind the gateway's back
         yield Flag(("--cache-ram", "0"), f"the gateway keeps the cache itself, in {layout.memory.cache_ram_mib:,} MiB")
     else:
-        yield Flag(("--cache-ram", str(layout.memory.cache_ram_mib)), reason)
+        yield host_cache_flag(profile, layout.memory)
     if split_kv and build.has("--no-kv-unified"):
         yield Flag(("--no-kv-unified",), "idle slots keep their prefix, and chats cannot starve each other")
     # Elsewhere, a newcomer sent past the similar slots would find nothing in the host cache.
@@ -118,5 +128,7 @@ def other_flags(profile: Profile, build: Build, cpu_limit: int | None) -> Iterat
         yield Flag(("--fit", "off"), "the plan has done the fitting, and the server must not change it")
     if profile.api_key_file:
         yield Flag(("--api-key-file", str(profile.api_key_file)), _GIVEN)
+    if profile.implied.by_keys:
+        yield Flag(profile.implied.by_keys, "the profile's `projector` and `draft`")
     if profile.args:
         yield Flag(profile.args, "the profile's args")

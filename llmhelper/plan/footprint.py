@@ -1,16 +1,19 @@
 """What a model's sequences and batches take in memory, worked out from its header."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from llmhelper.models.model import Companions, Model
 from llmhelper.models.quantization import BY_NAME
 from llmhelper.models.shape import Layer, Shape
-from llmhelper.profile.arguments import has_flag, value_of
-from llmhelper.profile.schema import Profile
+from llmhelper.profile.arguments import has_flag, value_of, values_of
+from llmhelper.profile.schema import KV_TYPES, Profile, key_and_value_types
 from llmhelper.units import parse_count
 
 _CELL_PADDING = 256
 _DEFAULT_UBATCH, _DEFAULT_BATCH = 512, 2048
 UBATCH_FLAGS, BATCH_FLAGS = ("--ubatch-size", "-ub"), ("--batch-size", "-b")
+_DEFAULT_DRAFTED = 3
+_DRAFT_TYPE_FLAGS = [(f"--spec-draft-type-{part}", f"-ct{part}d", f"--cache-type-{part}-draft") for part in "kv"]
 _F32 = 4
 
 
@@ -30,8 +33,16 @@ class Footprint:
     scale: float = 1
     """What llama.cpp reports of KV and state, over what the header suggests."""
 
-    def kv_bytes(self, values: int) -> int:
-        return int(BY_NAME[self.kv_type].size_of(values) * self.scale)
+    def kv_bytes(self, values: int, in_v: int = 0) -> int:
+        """Of some values, of which `in_v` are V's."""
+        key_type, value_type = (BY_NAME[name] for name in key_and_value_types(self.kv_type))
+        return int((key_type.size_of(values - in_v) + value_type.size_of(in_v)) * self.scale)
+
+    def token_bytes(self, slides: bool, tokens: int = 1) -> int:
+        """What tokens take in the sliding layers, or else in all that grows with the context."""
+        layers = [each for each in self.shape.layers if each.slides == slides]
+        values = self.shape.window_values if slides else self.shape.full_values
+        return self.kv_bytes(values * tokens, sum(each.in_v for each in layers) * tokens)
 
     def _window_cells(self, context: int) -> int:
         return context if self.swa_full else min(context, padded(self.shape.window + self.ubatch))
@@ -39,14 +50,16 @@ class Footprint:
     def layer_bytes(self, layer: Layer, context: int) -> int:
         """One layer's part of one slot."""
         cells = self._window_cells(context) if layer.slides else context
-        return self.kv_bytes(layer.values * cells) + int(layer.state_bytes * self.scale)
+        rows = self.kv_bytes(layer.values * cells + layer.compressed_values * context, layer.in_v * cells)
+        return rows + int(layer.state_bytes * self.scale)
 
     def slot_bytes(self, context: int) -> int:
         return sum(self.layer_bytes(layer, context) for layer in self.shape.layers)
 
     def _saved_window_bytes(self, tokens: int) -> int:
-        cells = min(tokens, self.shape.window) if self.saves_one_window else self._window_cells(tokens)
-        return self.kv_bytes(self.shape.window_values * cells)
+        return self.token_bytes(
+            True, min(tokens, self.shape.window) if self.saves_one_window else self._window_cells(tokens)
+        )
 
     def checkpoint_bytes(self, tokens: int) -> int:
         """A copy of the part of a sequence that cannot be cut back."""
@@ -55,7 +68,7 @@ class Footprint:
 
     def entry_bytes(self, tokens: int, checkpoints: int) -> int:
         """One chat in the host cache."""
-        sequence = self.kv_bytes(self.shape.full_values * tokens) + self._saved_window_bytes(tokens)
+        sequence = self.token_bytes(False, tokens) + self._saved_window_bytes(tokens)
         return sequence + int(self.shape.state_bytes * self.scale) + checkpoints * self.checkpoint_bytes(tokens)
 
     def activation_bytes(self, context: int) -> int:
@@ -85,7 +98,38 @@ def footprint_of(profile: Profile, shape: Shape, saves_one_window: bool) -> Foot
         shape,
         profile.kv_type,
         ubatch=min(ubatch, batch_of(profile)),
-        swa_full=has_flag(profile.all_args, "--swa-full") or "LLAMA_ARG_SWA_FULL" in profile.env,
+        swa_full=bool(shape.window) and (asks_for_full_window(profile) or _needs_full_window(profile, shape)),
         flash_attention=value_of(profile.all_args, "-fa", "--flash-attn") not in ("off", "0", "false", "disabled"),
         saves_one_window=saves_one_window,
     )
+
+
+def asks_for_full_window(profile: Profile) -> bool:
+    return has_flag(profile.all_args, "--swa-full") or "LLAMA_ARG_SWA_FULL" in profile.env
+
+
+def _needs_full_window(profile: Profile, shape: Shape) -> bool:
+    """The server wants a slot's first position to lie a window back, and takes that of a state, which is its last.
+
+    With --swa-full it does not ask. Nor does it for DeepSeek-V4, whose layers compress their rows.
+    """
+    return profile.gateway and shape.state_bytes > 0 and not any(each.compressed_values for each in shape.layers)
+
+
+def draft_footprint_of(profile: Profile, model: Model, companions: Companions) -> Footprint | None:
+    """That of the context in which tokens are drafted: by an MTP head, or by a model of its own."""
+    shape = companions.draft.shape if companions.draft else None
+    kinds = ",".join(values_of(profile.all_args, "--spec-type"))
+    if "mtp" in kinds or (shape and shape.draft_layers and "draft-" not in kinds):
+        shape = shape or model.shape
+        shape = replace(shape, layers=shape.draft_layers) if shape.draft_layers else shape
+    if shape is None:
+        return None
+    types = (value_of(profile.all_args, *flags) or "" for flags in _DRAFT_TYPE_FLAGS)
+    kv_type = "/".join(name if name in KV_TYPES else "f16" for name in types)
+    return replace(footprint_of(profile, shape, saves_one_window=False), kv_type=kv_type)
+
+
+def drafted_tokens(profile: Profile) -> int:
+    """A model with a state keeps a copy of it for each token that is drafted at once."""
+    return parse_count(value_of(profile.all_args, "--spec-draft-n-max") or "") or _DEFAULT_DRAFTED

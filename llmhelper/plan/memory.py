@@ -19,6 +19,8 @@ _CHECKPOINT_COUNTS, _FEWEST_CHECKPOINTS = (DEFAULT_CHECKPOINTS, 16, 8), 4
 _CHECKPOINT_SHARE = 1 / 8
 # The gateway adds its code, the bodies that it holds, and its index of snapshots.
 _LLMHELPER_MIB, _GATEWAY_MIB = 64, 256
+# To save a chat that leaves its slot, it keeps the images of that slot's last two requests.
+_IMAGES_MIB = 64
 _HEADROOM_FRACTION, _LEAST_HEADROOM_MIB, _MOST_HEADROOM_MIB = 0.1, 256, 16 * 1024
 # The server's code and heap; its tables for each token of the vocabulary; a GPU runtime's libraries.
 _SERVER_BYTES, _BYTES_PER_WORD, _GPU_RUNTIME_BYTES = 64 * MIB, 500, 512 * MIB
@@ -97,14 +99,18 @@ def _layout(profile: Profile, room: Room, demand: Demand, slots: int, checkpoint
     budget_mib, source = _budget(profile, room)
     in_host = reduce(Usage.plus, (offload.usage[gpu.name] for gpu in offload.gpus if gpu.shared), offload.usage[HOST])
     runtime = _SERVER_BYTES + _BYTES_PER_WORD * demand.footprint.shape.vocabulary
+    runtime += _BYTES_PER_WORD * demand.companions.draft.shape.vocabulary if demand.companions.draft else 0
+    keeps_images = profile.gateway and demand.companions.projector_bytes > 0
     runtime += _GPU_RUNTIME_BYTES if any(offload.layers) else demand.footprint.widened_matrix_bytes
     parts = {
         "weights_mib": ceil_mib(in_host.weights),
         "kv_mib": ceil_mib(in_host.kv),
-        # Live checkpoints lie outside --cache-ram.
-        "checkpoints_mib": ceil_mib(slots * checkpoints * demand.checkpoint_bytes(demand.context)),
+        # Live checkpoints lie outside --cache-ram. A slot that drafts has one more.
+        "checkpoints_mib": ceil_mib(
+            slots * (checkpoints + bool(demand.draft)) * demand.checkpoint_bytes(demand.context)
+        ),
         "buffers_mib": ceil_mib(in_host.buffers + runtime),
-        "llmhelper_mib": _LLMHELPER_MIB + _GATEWAY_MIB * profile.gateway,
+        "llmhelper_mib": _LLMHELPER_MIB + _GATEWAY_MIB * profile.gateway + _IMAGES_MIB * slots * keeps_images,
     }
     headroom = min(max(int(budget_mib * _HEADROOM_FRACTION), _LEAST_HEADROOM_MIB), _MOST_HEADROOM_MIB)
     spare = budget_mib - headroom - sum(parts.values())

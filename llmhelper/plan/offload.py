@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from llmhelper.plan.demand import HOST, Demand, Usage
+from llmhelper.plan.footprint import drafted_tokens
 from llmhelper.plan.room import GpuRoom
 from llmhelper.profile.arguments import has_flag, value_of
 from llmhelper.profile.schema import Profile
@@ -139,9 +140,13 @@ class Offloader:
             buffers = min(max(size, _LEAST_PROJECTOR_BUFFERS), _MOST_PROJECTOR_BUFFERS)
             yield self._gpus[0].name if on_gpu else HOST, Usage(size, 0, buffers)
         yield from ((pool, Usage(companions.adapter_bytes // len(pools))) for pool in pools)
-        if companions.draft and (draft := demand.draft):
+        if draft := demand.draft:
             on_host = value_of(arguments, "-ngld", "--spec-draft-ngl", "--gpu-layers-draft") == "0"
-            pools = [HOST] if on_host else [gpu.name for gpu in self._gpus] or [HOST]
-            size, kv = companions.draft.weights_bytes, self._slots * draft.slot_bytes(demand.context)
-            part = Usage(size // len(pools), kv // len(pools), draft.activation_bytes(demand.context))
-            yield from ((pool, part) for pool in pools)
+            # An MTP head is the model's last layer.
+            where = [gpu.name for gpu in self._gpus if not on_host] if companions.draft else used[-1:]
+            size = companions.draft.weights_bytes if companions.draft else 0
+            kv, count = self._slots * draft.slot_bytes(demand.context), len(where) or 1
+            buffers = draft.activation_bytes(demand.context) + bool(where) * draft.logit_bytes
+            yield from ((pool, Usage(size // count, kv // count, buffers)) for pool in where or [HOST])
+            states = self._slots * drafted_tokens(self._profile) * demand.footprint.shape.state_bytes
+            yield from ((pool, Usage(kv=states // len(pools))) for pool in pools)

@@ -11,14 +11,14 @@ from llmhelper.plan import flags
 from llmhelper.plan.calibration import calibrated
 from llmhelper.plan.demand import Demand
 from llmhelper.plan.flags import Flag
-from llmhelper.plan.footprint import Footprint, footprint_of, padded
+from llmhelper.plan.footprint import Footprint, asks_for_full_window, draft_footprint_of, footprint_of, padded
 from llmhelper.plan.memory import Layout, lay_out
 from llmhelper.plan.room import GpuRoom, Room
-from llmhelper.plan.steering import obstacle
+from llmhelper.plan.steering import obstacle_in_profile, obstacle_in_self_test
 from llmhelper.plan.verdict import layout_warnings, refusal
 from llmhelper.profile.arguments import has_flag, value_of
 from llmhelper.profile.schema import Profile
-from llmhelper.status import MemoryBudget
+from llmhelper.status import MemoryBudget, SelfTest
 
 DEFAULT_CONTEXT = 32768
 _CONTEXT_EXTENDERS = ("--rope-scaling", "--rope-scale", "--rope-freq-scale", "--override-kv")
@@ -76,13 +76,21 @@ class Plan:
             ),
         )
 
+    @property
+    def longest_prompt(self) -> int:
+        """With unified KV, one chat may take the cells of all the slots."""
+        return self.context * (1 if self.split_kv else self.slots)
+
+    def without_host_cache(self) -> "Plan":
+        return self.with_flag(Flag(("--cache-ram", "0"), "nothing but a restore may fill a slot during the self-test"))
+
     def at_private_port(self, port: int) -> "Plan":
-        return self._with_flag(flags.private_address_flag(port))
+        return self.with_flag(flags.private_address_flag(port))
 
     def with_key_file(self, path: str) -> "Plan":
-        return self._with_flag(Flag(("--api-key-file", path), "a clean copy of the profile's, while the server starts"))
+        return self.with_flag(Flag(("--api-key-file", path), "a clean copy of the profile's, while the server starts"))
 
-    def _with_flag(self, new: Flag) -> "Plan":
+    def with_flag(self, new: Flag) -> "Plan":
         return replace(self, flags=tuple(new if flag.words[0] == new.words[0] else flag for flag in self.flags))
 
     @property
@@ -92,7 +100,8 @@ class Plan:
 
 def demand_of(profile: Profile, build: Build, model: Model, companions: Companions) -> Demand:
     footprint = footprint_of(profile, model.shape, build.abilities.saves_one_window)
-    return Demand(model, companions, footprint, _context(profile, model), build.abilities.evicts_before_saving)
+    context, draft = _context(profile, model), draft_footprint_of(profile, model, companions)
+    return Demand(model, companions, footprint, context, build.abilities.evicts_before_saving, draft_footprint=draft)
 
 
 def make_plan(
@@ -100,26 +109,21 @@ def make_plan(
 ) -> Plan:
     if has_flag(profile.args, "--rpc"):
         room, sizer = replace(room, gpus=(_REMOTE,)), lambda arguments: None
-    demand, layout = _settle(profile, room, build, demand, sizer)
+    wanted = demand
+    demand, layout = _settle(profile, room, build, wanted, sizer)
+    if wanted.footprint.swa_full and not asks_for_full_window(profile) and (layout.offload.spills or not layout.fits):
+        plain = replace(wanted, footprint=replace(wanted.footprint, swa_full=False))
+        demand, layout = _settle(profile, room, build, plain, sizer)
     if not layout.fits:
         raise refusal(profile, room, demand, layout)
-    split_kv, abilities = not has_flag(profile.args, "-kvu", "--kv-unified"), build.abilities
-    in_the_way = obstacle(profile, build, demand, has_store) if profile.gateway else None
-    steered = profile.gateway and not in_the_way
-    unsteered = [f"The gateway passes requests on and leaves the cache to the server: {in_the_way}."] * bool(in_the_way)
-    copies_idle_slots = (
-        abilities.copies_idle_slots
-        and split_kv
-        and not steered
-        and layout.memory.cache_ram_mib > 0
-        and not has_flag(profile.all_args, "--no-cache-idle-slots")
-    )
-    return Plan(
+    split_kv, abilities, steered = not has_flag(profile.args, "-kvu", "--kv-unified"), build.abilities, profile.gateway
+    copies_idle_slots = not steered and _copies_idle_slots(profile, abilities, split_kv, layout.memory)
+    plan = Plan(
         flags=(
             Flag((str(build.binary),), f"llama-server {build.label}"),
             Flag(("--model", str(demand.model.files[0])), f"{demand.model.shape.kind} model"),
             flags.address_flag(profile),
-            *flags.sizing_flags(profile, build, layout, demand.context),
+            *flags.sizing_flags(profile, build, layout, demand),
             *flags.cache_flags(profile, build, layout, split_kv, copies_idle_slots, steered),
             Flag(("--slot-save-path", slot_folder), "where snapshots pass to and from the store"),
             *flags.other_flags(profile, build, room.host.cpu_limit),
@@ -132,19 +136,53 @@ def make_plan(
         checkpoint_gap=flags.min_step(profile) if abilities.has_checkpoint_step else FIXED_CHECKPOINT_GAP,
         split_kv=split_kv,
         copies_idle_slots=copies_idle_slots,
-        pins_safely=steered or abilities.pins_bypass_host_cache or not layout.memory.cache_ram_mib,
-        warnings=(*layout_warnings(profile, room, layout), *build.warnings, *_warnings(profile, build), *unsteered),
+        pins_safely=steered or _pins_safely(abilities, layout.memory),
+        warnings=(*layout_warnings(profile, room, layout), *build.warnings, *_warnings(profile, build)),
         steered=steered,
         restore_keeps_checkpoints=not abilities.restore_drops_checkpoints,
         abilities=abilities,
     )
+    return _stepped_down(plan, profile, obstacle_in_profile(profile, has_store))
+
+
+def as_tested(plan: Plan, profile: Profile, verdict: SelfTest) -> Plan:
+    """The plan as the self-test allows. Raises BadInputError if it cannot keep the profile's keys apart."""
+    if not (profile.gateway or verdict.restores):
+        return replace(plan, warnings=(*plan.warnings, f"Each start reads the prefixes. {verdict.reason}"))
+    return _stepped_down(plan, profile, obstacle_in_self_test(verdict))
+
+
+def _stepped_down(plan: Plan, profile: Profile, obstacle: str | None) -> Plan:
+    """Given an obstacle, the server gets the gateway's memory for its own cache, and picks slots as a bare one does."""
+    if not (plan.steered and obstacle):
+        return plan
+    if profile.cache_sharing == "per_key":
+        raise profile.error(
+            "cache_sharing", f"keys cannot be kept apart here. {obstacle}", "Run a server for each key."
+        )
+    return replace(
+        plan.with_flag(flags.host_cache_flag(profile, plan.memory)),
+        steered=False,
+        copies_idle_slots=_copies_idle_slots(profile, plan.abilities, plan.split_kv, plan.memory),
+        pins_safely=_pins_safely(plan.abilities, plan.memory),
+        warnings=(*plan.warnings, f"The gateway keeps no snapshots, and leaves the cache to the server. {obstacle}"),
+    )
+
+
+def _copies_idle_slots(profile: Profile, abilities: Abilities, split_kv: bool, memory: MemoryBudget) -> bool:
+    is_allowed = not has_flag(profile.all_args, "--no-cache-idle-slots")
+    return abilities.copies_idle_slots and split_kv and memory.cache_ram_mib > 0 and is_allowed
+
+
+def _pins_safely(abilities: Abilities, memory: MemoryBudget) -> bool:
+    return abilities.pins_bypass_host_cache or not memory.cache_ram_mib
 
 
 def _settle(profile: Profile, room: Room, build: Build, demand: Demand, sizer: Sizer) -> tuple[Demand, Layout]:
     """A correction may change the layout, which is then asked about in turn."""
     layout, asked = lay_out(profile, room, demand), None
     for _ in range(_SIZING_ROUNDS):
-        words = [word for flag in flags.sizing_flags(profile, build, layout, demand.context) for word in flag.words]
+        words = [word for flag in flags.sizing_flags(profile, build, layout, demand) for word in flag.words]
         if words == asked or not (sizes := sizer([*words, *flags.sizing_arguments(profile)])):
             break
         demand, asked = calibrated(demand, layout, sizes), words

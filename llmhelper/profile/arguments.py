@@ -70,8 +70,11 @@ def parse_arguments(written: str | Sequence[str]) -> tuple[str, ...]:
 
 def value_of(arguments: Sequence[str], *flags: str) -> str | None:
     """The word after the last of these flags, as the server reads a repeated one."""
-    values = [value for flag, value in pairwise(arguments) if flag in flags]
-    return values[-1] if values else None
+    return next(reversed(values_of(arguments, *flags)), None)
+
+
+def values_of(arguments: Sequence[str], *flags: str) -> list[str]:
+    return [value for flag, value in pairwise(arguments) if flag in flags]
 
 
 def number_after(arguments: Sequence[str], flag: str, default: float) -> float:

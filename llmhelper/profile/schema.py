@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo
 
@@ -16,6 +16,11 @@ from llmhelper.profile.values import HubModel, MemoryShare, Written
 
 FORMAT_VERSION = 1
 KV_TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+
+
+def key_and_value_types(kv_type: str) -> tuple[str, str]:
+    key, _, value = kv_type.partition("/")
+    return key, value or key
 
 
 def _relative(parse: Callable[[Written, Path], object]) -> BeforeValidator:
@@ -44,7 +49,7 @@ class Settings(BaseModel):
     context: Annotated[int | None, BeforeValidator(values.auto_or_count(256, 2**24))] = None
     slots: Annotated[int | None, BeforeValidator(values.auto_or_count(1, 256))] = None
     memory: Annotated[MemoryShare | None, BeforeValidator(values.memory)] = None
-    kv_type: Annotated[str, BeforeValidator(values.choice(*KV_TYPES))] = "f16"
+    kv_type: Annotated[str, BeforeValidator(values.choice(*KV_TYPES, for_k_and_v=True))] = "f16"
     threads: Annotated[int | None, BeforeValidator(values.auto_or_count(1, 4096))] = None
     gpu_layers: Annotated[str | None, BeforeValidator(values.gpu_layers)] = None
     checkpoints: Annotated[int | None, BeforeValidator(values.auto_or_count(0, 4096))] = None
@@ -57,6 +62,8 @@ class Settings(BaseModel):
     cache_sharing: Annotated[str, BeforeValidator(values.choice("everyone", "per_key"))] = "everyone"
     args: Annotated[tuple[str, ...], BeforeValidator(values.arguments)] = ()
     env: Annotated[dict[str, str], BeforeValidator(values.environment)] = {}
+    projector: Annotated[Literal["auto"] | Path | HubModel | None, _relative(values.companion("auto"))] = None
+    draft: Annotated[Literal["mtp"] | Path | HubModel | None, _relative(values.companion("mtp"))] = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,8 @@ class ImpliedArguments:
     """Those that set something."""
     stamps: dict[Path, Stamp | None] = field(default_factory=dict)
     """Of every place where such a file may be, from before it was read."""
+    by_keys: tuple[str, ...] = ()
+    """What `projector` and `draft` stand for, once their files are found. These go on the command line."""
 
 
 class Profile(Settings):
@@ -81,9 +90,14 @@ class Profile(Settings):
     """Known once there is a build."""
 
     @property
+    def own_args(self) -> tuple[str, ...]:
+        """What the profile itself adds to the command line."""
+        return (*self.implied.by_keys, *self.args)
+
+    @property
     def all_args(self) -> tuple[str, ...]:
         """`args`, after what the server applies before them. To ask what it will do, not for a command line."""
-        return (*self.implied.by_files, *self.implied.by_variables, *self.args)
+        return (*self.implied.by_files, *self.implied.by_variables, *self.own_args)
 
     @property
     def api_prefix(self) -> str:

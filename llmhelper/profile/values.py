@@ -84,14 +84,17 @@ def auto_or_count(low: int, high: int) -> Callable[[Written], int | None]:
     return lambda written: None if _is_auto(written) else count(low, high)(written)
 
 
-def choice(*choices: str) -> Callable[[Written], str]:
+def choice(*choices: str, for_k_and_v: bool = False) -> Callable[[Written], str]:
+    """With `for_k_and_v`, it may also be two of them, as `K/V`."""
+
     def parse(written: Written) -> str:
-        value = text(written).lower()
-        if value in choices:
-            return value
-        close = suggestion(value, choices)
+        parts = [part.strip() for part in text(written).lower().split("/", 1 if for_k_and_v else 0)]
+        if (unknown := next((part for part in parts if part not in choices), None)) is None:
+            return "/".join(dict.fromkeys(parts))
+        close = suggestion(unknown, choices)
         hint = f"Did you mean {close}? " if close else ""
-        raise ValueError(f"{written!r:.60} is not known. {hint}Use one of: {', '.join(choices)}.")
+        pair = "; or K's and V's, as in q8_0/q4_0" if for_k_and_v else ""
+        raise ValueError(f"{written!r:.60} is not known. {hint}Use one of: {', '.join(choices)}{pair}.")
 
     return parse
 
@@ -188,6 +191,20 @@ def model(written: Written, folder: Path) -> Path | HubModel:
     if value.lower().startswith(("hf:", "http:", "https:")):
         raise ValueError(f"{written!r:.100} is not a model. Write hf:OWNER/REPO, with :QUANT or :FILE after it.")
     return path(written, folder)
+
+
+def companion(word: str) -> Callable[[Written, Path], str | Path | HubModel | None]:
+    """A model's kind of value, or else this word, or `none`."""
+
+    def parse(written: Written, folder: Path) -> str | Path | HubModel | None:
+        value = text(written).lower()
+        if value == "none" or _SWITCHES.get(value) is False:
+            return None
+        if _SWITCHES.get(value) or (value in ("auto", "mtp") and value != word):
+            raise ValueError(f"{written!r:.60} names nothing. Write {word}, a path, or hf:OWNER/REPO.")
+        return word if value == word else model(written, folder)
+
+    return parse
 
 
 def markers(written: Written) -> tuple[str, ...]:

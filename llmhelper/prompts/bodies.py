@@ -10,7 +10,7 @@ from typing import Any
 
 from llmhelper.documents import line_of, parse_yaml, read_text, yaml_value
 from llmhelper.errors import BadInputError
-from llmhelper.prompts.conversion import MALFORMED, Json, has_media
+from llmhelper.prompts.conversion import MALFORMED, Json, has_other_media, images_in
 from llmhelper.prompts.dialects import CHAT, DIALECTS, Dialect, dialect_of
 from llmhelper.units import MIB
 
@@ -55,7 +55,7 @@ def load_chat(path: Path) -> Json:
     dialect = _checked_dialect(place, request)
     try:
         chat = dialect.to_chat(request)
-        if has_media(chat):
+        if has_other_media(chat) or images_in(chat):
             raise BadInputError(f"{place}: it holds an image or a file, which cannot be rendered.", "Remove that part.")
     except MALFORMED:
         raise BadInputError(f"{place}: a turn lacks a field that {dialect.route} needs.", _AS_SENT) from None

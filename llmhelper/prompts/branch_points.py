@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from llmhelper.prompts.conversion import Json, text_of
 from llmhelper.prompts.habits import DATE
-from llmhelper.prompts.prompt import opening_length
+from llmhelper.prompts.prompt import Tokenizer, opening_length
 from llmhelper.prompts.sequence import TokenSequence
-from llmhelper.server.api import RefusedError, ServerApi
+from llmhelper.server.api import RefusedError
 
 # Shares of the prefix, the most useful first. People's and projects' texts come last, so the grid is finest there.
 _GRID = (0.96, 0.92, 0.84, 0.64, 0.40, 0.88, 0.76, 0.52, 0.80, 0.25, 0.70, 0.12)
@@ -20,7 +20,7 @@ _ANOTHER_TOOL = {
 }
 
 
-def first_questions(api: ServerApi, chat: Json, text: str, tokens: TokenSequence) -> list[int]:
+def first_questions(api: Tokenizer, chat: Json, text: str, tokens: TokenSequence) -> list[int]:
     """Where the first user message starts, and the last before any answer: some clients send their own notes first."""
     opening = chat["messages"][: opening_length(chat["messages"])]
     users = [n for n, message in enumerate(opening) if message.get("role") == "user"]
@@ -34,14 +34,14 @@ def first_questions(api: ServerApi, chat: Json, text: str, tokens: TokenSequence
     return starts
 
 
-def last_question(api: ServerApi, chat: Json, text: str, tokens: TokenSequence) -> int:
+def last_question(api: Tokenizer, chat: Json, text: str, tokens: TokenSequence) -> int:
     """Where the last message starts, or a token earlier, if it is a question that follows an answer; otherwise 0."""
     messages = chat["messages"]
     is_question = messages[-1].get("role") == "user" and opening_length(messages) < len(messages)
     return _start_of_last(api, messages[-1], text, tokens)[0] if is_question else 0
 
 
-def _start_of_last(api: ServerApi, message: Json, text: str, tokens: TokenSequence) -> tuple[int, bool]:
+def _start_of_last(api: Tokenizer, message: Json, text: str, tokens: TokenSequence) -> tuple[int, bool]:
     """Where a chat's last message starts, or 0, and whether that is certain.
 
     It is counted from the prompt's end, which costs far less than rendering a variant of the whole chat.
@@ -56,7 +56,7 @@ def _start_of_last(api: ServerApi, message: Json, text: str, tokens: TokenSequen
     return max(0, len(tokens) - len(rest) - (not is_aligned)), is_aligned and is_unique
 
 
-def volatile_texts(api: ServerApi, chat: Json, text: str, tokens: TokenSequence) -> Iterator[int]:
+def volatile_texts(api: Tokenizer, chat: Json, text: str, tokens: TokenSequence) -> Iterator[int]:
     """Just before a date or a working folder, and at the end of the tools."""
     opening = chat["messages"][: opening_length(chat["messages"])]
     end = text.find(text_of(opening[-1])[-40:]) if opening else 0
@@ -73,7 +73,7 @@ def grid(prefix: int, opening: int = 0) -> list[int]:
     return [int(share * end) for share in _GRID for end in ends]
 
 
-def _branch_point(api: ServerApi, variant: Json, tokens: TokenSequence) -> list[int]:
+def _branch_point(api: Tokenizer, variant: Json, tokens: TokenSequence) -> list[int]:
     with contextlib.suppress(RefusedError):
         return [tokens.common(TokenSequence.of(api.tokenize(api.render(variant))))]
     return []

@@ -10,12 +10,33 @@ from typing import Any
 
 Json = dict[str, Any]
 
+_ASKING_ROLES = ("user", "system", "developer")
 MALFORMED = (KeyError, IndexError, TypeError, AttributeError, ValueError)
 
 
-def has_media(chat: Json) -> bool:
-    contents = (message.get("content") for message in chat["messages"])
-    return any(part.get("type") != "text" for parts in contents if isinstance(parts, list) for part in parts)
+def has_other_media(chat: Json) -> bool:
+    """Whether a chat holds anything but text and images."""
+    return any(
+        part.get("type") not in ("text", "image_url") for message in chat["messages"] for part in _parts_in(message)
+    )
+
+
+def images_in(chat: Json) -> list[str]:
+    """Each image's data, or else its address."""
+    return [image for message in chat["messages"] for image in _images_of(message)]
+
+
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def _parts_in(message: Json) -> list[Json]:
+    return content if isinstance(content := message.get("content"), list) else []
+
+
+def _images_of(message: Json) -> list[str]:
+    urls = (part["image_url"]["url"] for part in _parts_in(message) if part.get("type") == "image_url")
+    return [url.rpartition(",")[2] if url.startswith("data:") else url for url in urls]
 
 
 def text_of(message: Json) -> str:
@@ -25,14 +46,17 @@ def text_of(message: Json) -> str:
 
 def substance(message: Json) -> tuple[object, ...]:
     """What a template shows of a message. Clients move marks such as `cache_control` from turn to turn."""
-    return message.get("role"), text_of(message), message.get("tool_calls"), message.get("reasoning_content")
+    said = text_of(message), message.get("tool_calls"), message.get("reasoning_content"), *_images_of(message)
+    return message.get("role"), *said
 
 
 def messages_to_chat(body: Json) -> Json:
     system = body.get("system")
     if isinstance(system, list):
-        system = "".join(_without_nonce(block.get("text", "")) for block in system if block.get("type") == "text")
-    opening = [] if system is None else [{"role": "system", "content": _without_nonce(system)}]
+        system = "".join(_without_nonce(block.get("text") or "") for block in system if block.get("type") == "text")
+    elif system is not None:
+        system = _without_nonce(system) if isinstance(system, str) else ""
+    opening = [] if system is None else [{"role": "system", "content": system}]
     chat: Json = {"messages": opening + [message for turn in body["messages"] for message in _messages_of(turn)]}
     if body.get("tools"):
         chat["tools"] = [
@@ -56,7 +80,7 @@ def messages_to_chat(body: Json) -> Json:
 
 def _without_nonce(text: str) -> str:
     """The server overwrites a stamp that Claude Code changes with each request."""
-    return re.sub(r"\A(x-anthropic-billing-header:.*?cch=).{5};", r"\1fffff;", text, count=1, flags=re.DOTALL)
+    return re.sub(r"\A(x-anthropic-billing-header:(?>.*?cch=)).{5};", r"\1fffff;", text, count=1, flags=re.DOTALL)
 
 
 def _messages_of(turn: Json) -> list[Json]:
@@ -68,17 +92,21 @@ def _messages_of(turn: Json) -> list[Json]:
         return [block for block in blocks if block.get("type") in types]
 
     message = {
-        "content": of_type("text", "image"),
+        "content": _shown(blocks),
         "tool_calls": [
-            _call(use.get("id", ""), use.get("name", ""), json.dumps(use.get("input", {}), **_COMPACT))
+            _call(
+                use.get("id") or "",
+                use.get("name") or "",
+                json.dumps({} if use.get("input") is None else use["input"], **_COMPACT),
+            )
             for use in of_type("tool_use")
         ],
-        "reasoning_content": "".join(block.get("thinking", "") for block in of_type("thinking")),
+        "reasoning_content": "".join(block.get("thinking") or "" for block in of_type("thinking")),
     }
     said = {key: value for key, value in message.items() if value}
     return [
         *([{"role": turn["role"], "content": ""} | said] if said else []),
-        *(_result(block.get("tool_use_id", ""), _result_content(block)) for block in of_type("tool_result")),
+        *(_result(block.get("tool_use_id") or "", _result_content(block)) for block in of_type("tool_result")),
     ]
 
 
@@ -89,8 +117,24 @@ def _result_content(block: Json) -> Any:
     if not isinstance(content := block.get("content"), list):
         return content if isinstance(content, str) else ""
     if any(part.get("type") == "image" for part in content):
-        return content
-    return "".join(part.get("text", "") for part in content if part.get("type") == "text")
+        return _shown(content)
+    return "".join(part.get("text") or "" for part in content if part.get("type") == "text")
+
+
+def _shown(blocks: list[Json]) -> list[Json]:
+    """The texts and the images. The server drops any other block, and an image from any other source."""
+    parts = []
+    for block in blocks:
+        source = block.get("source") or {} if block.get("type") == "image" else {}
+        if block.get("type") == "text":
+            parts.append({"type": "text", "text": block.get("text") or ""})
+        elif source.get("type") == "base64":
+            parts.append(
+                image_part(f"data:{source.get('media_type') or 'image/jpeg'};base64,{source.get('data') or ''}")
+            )
+        elif source.get("type") == "url":
+            parts.append(image_part(source.get("url") or ""))
+    return parts
 
 
 def _call(call_id: str, name: str, arguments: str) -> Json:
@@ -108,7 +152,8 @@ def responses_to_chat(body: Json) -> Json:
     for item in [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]:
         message = _message_of(item)
         if message["role"] == "assistant" and messages and messages[-1]["role"] == "assistant":
-            for key, value in message.items():
+            # Of a message that is merged, the server keeps only the content.
+            for key, value in ({"content": message["content"]} if "role" in item else message).items():
                 messages[-1][key] = [*messages[-1].get(key, []), *value] if isinstance(value, list) else value
         else:
             messages.append(message)
@@ -121,11 +166,13 @@ def responses_to_chat(body: Json) -> Json:
     ]
     if functions:
         chat["tools"] = [{"type": "function", "function": function} for function in functions]
+    if "effort" in (reasoning := chat.pop("reasoning", None) or {}):
+        chat["reasoning_effort"] = reasoning["effort"]
     return chat | {"messages": messages}
 
 
 def _message_of(item: Json) -> Json:
-    match item.get("type"):
+    match None if item.get("role") in _ASKING_ROLES and "content" in item else item.get("type"):
         case "function_call":
             return {"role": "assistant", "tool_calls": [_call(item["call_id"], item["name"], item["arguments"])]}
         case "function_call_output":
@@ -133,11 +180,19 @@ def _message_of(item: Json) -> Json:
             return _result(item["call_id"], output if isinstance(output, str) else _parts(output))
         case "reasoning":
             return {"role": "assistant", "content": [], "reasoning_content": item["content"][0]["text"]}
-    return {"role": item["role"], "content": _parts(item["content"])}
+    # A template also sees such keys as `name` and `reasoning_content`.
+    kept = {key: value for key, value in item.items() if key not in ("type", "status")}
+    return kept | {"role": item["role"], "content": _parts([] if item.get("content") is None else item["content"])}
 
 
 def _parts(content: str | list[Json]) -> list[Json]:
     if isinstance(content, str):
         return [{"text": content, "type": "text"}]
-    texts = ("text", "input_text", "output_text")
-    return [{"text": part.get("text", ""), "type": "text"} if part.get("type") in texts else part for part in content]
+    return list(map(_part, content))
+
+
+def _part(part: Json) -> Json:
+    if part.get("type") == "input_image":
+        return image_part(part["image_url"])
+    is_text = part.get("type") in ("text", "input_text", "output_text")
+    return {"text": part.get("text", ""), "type": "text"} if is_text else part

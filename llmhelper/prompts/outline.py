@@ -14,6 +14,7 @@ class Outline:
     """A hash of each."""
     text_bytes: int
     has_tools: bool = False
+    has_images: bool = False
 
     @property
     def ends_in_question(self) -> bool:

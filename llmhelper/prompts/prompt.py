@@ -1,17 +1,22 @@
 """A chat as the server would read it."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 from llmhelper.prompts.conversion import Json
 from llmhelper.prompts.sequence import Tokens
-from llmhelper.server.api import ServerApi
 
 # The keys that a template can see, besides the messages and the tools.
 SETTINGS = (
     *("chat_template_kwargs", "reasoning_effort", "reasoning", "reasoning_format", "tool_choice"),
     *("parallel_tool_calls", "response_format", "json_schema", "add_generation_prompt", "continue_final_message"),
 )
+
+
+class Tokenizer(Protocol):
+    def render(self, chat: Json) -> str: ...
+
+    def tokenize(self, text: str, *, whole_prompt: bool = True) -> Tokens: ...
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,7 @@ class Prompt:
     tokens: Tokens
 
     @classmethod
-    def of(cls, api: ServerApi, chat: Json) -> Self:
+    def of(cls, api: Tokenizer, chat: Json) -> Self:
         text = api.render(chat)
         return cls(chat, text, api.tokenize(text))
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any
 
-from llmhelper.prompts.conversion import MALFORMED, Json, has_media, substance
+from llmhelper.prompts.conversion import MALFORMED, Json, has_other_media, images_in, substance, text_of
 from llmhelper.prompts.dialects import CHAT, MESSAGES
+from llmhelper.prompts.images import Image, lift_images
 from llmhelper.prompts.outline import Outline
-from llmhelper.prompts.prompt import settings_of
+from llmhelper.prompts.prompt import opening_length, settings_of
 from llmhelper.prompts.routes import BATCHES, COMPLETIONS, dialect_at
 from llmhelper.units import MIB
 
@@ -18,6 +19,7 @@ from llmhelper.units import MIB
 _LARGEST_PARSED = 2 * MIB
 # A session of 2,000 messages has about half as many JSON values. Parsed, each takes up to this many bytes.
 _MOST_PARSED_VALUES, _VALUE_BYTES = 50_000, 100
+_OPENING_CHARACTERS = 256
 # With any other value, a slot's state is not simply its prompt's.
 _PLAIN: dict[str, tuple[Any, ...]] = {"cache_prompt": (True,), "n_cache_reuse": (0,), "lora": ([],)}
 OPTIONS = (*_PLAIN, "n", "n_cmpl", "stream", "return_progress", "sse_ping_interval")
@@ -36,18 +38,23 @@ class ClientRequest:
     can_name_slot: bool = False
     choices: int | None = 1
     """The slots that it takes at once; None for a batch of texts."""
+    images: tuple[Image, ...] = ()
+    without_images: bytes = field(default=b"", repr=False)
+    """The body with their digests in their place, if it has any."""
+    lineage: str = ""
+    """The same for each turn of one chat, with the same options."""
 
     @property
     def is_parsed(self) -> bool:
-        return len(self.body) <= _LARGEST_PARSED and self.json_values <= _MOST_PARSED_VALUES
+        return len(self.without_images or self.body) <= _LARGEST_PARSED and self.json_values <= _MOST_PARSED_VALUES
 
     @property
     def parsed_bytes(self) -> int:
-        return len(self.body) + self.json_values * _VALUE_BYTES
+        return len(self.without_images or self.body) + self.json_values * _VALUE_BYTES
 
     def parse(self) -> Json:
-        """The body; a chat as chat completions."""
-        dialect, document = dialect_at(self.route), json.loads(self.body.decode())
+        """The body; a chat as chat completions, with a digest for each image."""
+        dialect, document = dialect_at(self.route), json.loads((self.without_images or self.body).decode())
         return dialect.to_chat(document) if dialect else dict(document.items())
 
     def naming_slot(self, slot: int) -> bytes:
@@ -72,18 +79,46 @@ def understand(route: str, body: bytes, json_values: int, options: Mapping[str, 
         can_name_slot=dialect is not MESSAGES,
         choices=max(1, int(choices)) if isinstance(choices, int | float) else 1,
     )
-    if not (is_plain and request.is_parsed):
-        # The server can render a chat completion's body by itself.
-        return replace(request, is_cacheable=is_plain and dialect is CHAT)
     with contextlib.suppress(*MALFORMED, RecursionError):
+        request = _with_images_lifted(request) if dialect else request
+        if not request.is_parsed:
+            # The server can render a chat completion's body by itself.
+            return replace(request, is_cacheable=is_plain and dialect is CHAT)
         document = request.parse()
-        if dialect and document["messages"][0] and not has_media(document):
-            return replace(request, is_cacheable=True, outline=_outline_of(document))
-        if route in COMPLETIONS:
+        request = replace(request, lineage=_lineage_of(route, document))
+        if is_plain and dialect and document["messages"][0] and not has_other_media(document):
+            is_whole = len(images_in(document)) == len(request.images)  # what an address shows may change
+            return replace(request, is_cacheable=True, outline=_outline_of(document)) if is_whole else request
+        if is_plain and route in COMPLETIONS:
             prompt = document["prompt"]
             is_tokens = isinstance(prompt, list) and all(type(each) is int and 0 <= each < 2**31 for each in prompt)
             return replace(request, is_cacheable=isinstance(prompt, str) or is_tokens)
     return request
+
+
+def _with_images_lifted(request: ClientRequest) -> ClientRequest:
+    """Base64 that proves to be no image, such as a tool's argument, is put back."""
+    lifted = _lifted(request, None)
+    if not (lifted.images and lifted.is_parsed):
+        return request
+    shown = images_in(lifted.parse())
+    lifted = lifted if len(shown) == len(lifted.images) else _lifted(request, set(shown))
+    by_digest = {each.digest: each for each in lifted.images}
+    # A dialect may put a tool's images after the question's.
+    return replace(lifted, images=tuple(by_digest[each] for each in shown if each in by_digest))
+
+
+def _lifted(request: ClientRequest, only: set[str] | None) -> ClientRequest:
+    body, images = lift_images(request.body, only)
+    return replace(request, images=images, without_images=body if images else b"")
+
+
+def _lineage_of(route: str, document: Json) -> str:
+    if "messages" in document:
+        opening = hash(tuple(map(text_of, document["messages"][: opening_length(document["messages"])])))
+    else:
+        opening = hash(str(document.get("prompt"))[:_OPENING_CHARACTERS])
+    return str(hash(repr([route, opening, [document.get(key) for key in _PLAIN]])))
 
 
 def _outline_of(chat: Json) -> Outline:
@@ -92,7 +127,7 @@ def _outline_of(chat: Json) -> Outline:
     texts = [repr(substance(message)) for message in chat["messages"]]
     roles = tuple(str(message.get("role"))[:16] for message in chat["messages"])
     size = sum(len(text.encode()) for text in texts)
-    return Outline(settings, roles, tuple(map(hash, texts)), size, bool(chat.get("tools")))
+    return Outline(settings, roles, tuple(map(hash, texts)), size, bool(chat.get("tools")), bool(images_in(chat)))
 
 
 def _is_one_text(request: ClientRequest) -> bool:

@@ -7,6 +7,9 @@ from typing import Self
 
 Tokens = tuple[int, ...]
 
+IMAGE_TOKEN = -2
+"""This number and those below it stand for the tokens of images."""
+
 _WIDTH = array("i").itemsize
 
 
@@ -27,6 +30,22 @@ class TokenSequence:
     @property
     def tokens(self) -> Tokens:
         return tuple(array("i", self.packed))
+
+    @property
+    def has_images(self) -> bool:
+        return min(self._words, default=0) <= IMAGE_TOKEN
+
+    def ends_in_text(self, count: int) -> bool:
+        """Whether the first tokens make a prompt. The server cannot stop within an image, nor just after one."""
+        return count <= 0 or self._words[count - 1] > IMAGE_TOKEN
+
+    def next_in_text(self, count: int, limit: int) -> int:
+        """The least count from this one on that ends in text, up to a limit."""
+        return next(filter(self.ends_in_text, range(count, limit)), limit)
+
+    @property
+    def _words(self) -> Sequence[int]:
+        return memoryview(self.packed).cast("i")
 
     def first(self, count: int) -> "TokenSequence":
         return TokenSequence(self.packed[: count * _WIDTH])

@@ -7,7 +7,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
@@ -17,6 +17,7 @@ from llmhelper.server.own import OwnRequest, OwnUse
 from llmhelper.server.usage import Usage
 
 Json = dict[str, Any]
+Body = Json | bytes | list[bytes | memoryview]
 
 # Tags llmhelper's own requests, so that /slots shows whether a client has used a slot since. Every
 # dialect passes top_k on, and one beyond any vocabulary does nothing.
@@ -46,6 +47,16 @@ class BrokenOffError(LlmhelperError):
 
 
 @dataclass(frozen=True)
+class MediaPrompt:
+    """A prompt with images, which the server takes only as text."""
+
+    text: str = field(repr=False)
+    """It has the server's marker where each image goes."""
+    images: tuple[bytes | memoryview, ...] = field(repr=False)
+    """In base64."""
+
+
+@dataclass(frozen=True)
 class SlotState:
     id: int
     busy: bool
@@ -55,6 +66,7 @@ class SlotState:
     tokens: int | None = None
     """b9222 does not say."""
     generated: int = 0
+    speculates: bool = False
 
     @property
     def used(self) -> bool:
@@ -85,7 +97,7 @@ class ServerApi:
         with self._request("GET", path, timeout_s=timeout_s) as response:
             return json.loads(response.read())
 
-    def post(self, path: str, body: Json | bytes) -> Any:
+    def post(self, path: str, body: Body) -> Any:
         with self._request("POST", path, body) as response:
             return json.loads(response.read())
 
@@ -97,6 +109,9 @@ class ServerApi:
             self.post("/tokenize", {"content": text, "add_special": whole_prompt, "parse_special": True})["tokens"]
         )
 
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        return str(self.post("/detokenize", {"tokens": list(tokens)})["content"])
+
     def ask(self, route: str, body: Json) -> Usage:
         """Send a request as a client would."""
         with self._own.sending(OwnRequest()) as own:
@@ -105,25 +120,16 @@ class ServerApi:
 
     def prefill(
         self,
-        tokens: Sequence[int],
+        prompt: Sequence[int] | MediaPrompt,
         slot: int | None = None,
         on_progress: Callable[[float], None] | None = None,
         *,
         reuse: bool = True,
     ) -> tuple[int, Usage]:
-        """Leave a slot holding exactly these tokens. Returns the slot, which the server picks if none is given."""
-        body = {
-            "prompt": list(tokens),
-            "n_predict": 0,
-            "id_slot": -1 if slot is None else slot,
-            "temperature": 0,
-            "logit_bias": [["a", 100]],  # one token is sampled regardless, and half a character is an error
-            "cache_prompt": reuse,
-            "n_cache_reuse": 0,  # shifted KV only approximates the real thing
-            "stream": True,
-            "return_progress": on_progress is not None,
-        } | _OWN_TAG
-        own = OwnRequest(len(tokens), slot)
+        """Leave a slot holding exactly this prompt. Returns the slot, which the server picks if none is given."""
+        options = {"cache_prompt": reuse, "stream": True, "return_progress": on_progress is not None}
+        body = _completion(prompt, slot, options)
+        own = OwnRequest(None if isinstance(prompt, MediaPrompt) else len(prompt), slot)
         with self._own.sending(own), self._request("POST", "/completion", body) as response:
             for event in _events(response):
                 if "error" in event:
@@ -135,6 +141,19 @@ class ServerApi:
                     on_progress(progress["processed"] / progress["total"])
         raise BrokenOffError("llama-server broke off its answer.", "See `llmhelper logs`.")
 
+    def likeliest_tokens(
+        self, prompt: Sequence[int] | MediaPrompt, slot: int, count: int, options: Json | None = None
+    ) -> tuple[Usage, dict[int, float]]:
+        """The log-probabilities of the likeliest tokens to follow a prompt, the highest first."""
+        reply = self.post(
+            "/completion", _completion(prompt, slot, {"n_predict": 1, "n_probs": count} | (options or {}))
+        )
+        try:
+            likeliest = reply["completion_probabilities"][0]["top_logprobs"]
+            return _usage_in(reply), {each["id"]: float(each["logprob"]) for each in likeliest}
+        except (LookupError, TypeError):  # a number that is none comes as null
+            raise RefusedError(200, "its reply has no log-probabilities") from None
+
     def slots(self, timeout_s: float | None = None) -> list[SlotState]:
         return [
             SlotState(
@@ -144,6 +163,7 @@ class ServerApi:
                 last_used_by_us=_OWN_TAG.items() <= slot.get("params", {}).items(),
                 tokens=slot.get("n_prompt_tokens"),
                 generated=sum(each.get("n_decoded", 0) for each in _listed(slot.get("next_token", []))),
+                speculates=bool(slot.get("speculative")),
             )
             for slot in self.get("/slots", timeout_s)
         ]
@@ -186,12 +206,13 @@ class ServerApi:
 
     @contextlib.contextmanager
     def _request(
-        self, method: str, path: str, body: Json | bytes | None = None, timeout_s: float | None = None
+        self, method: str, path: str, body: Body | None = None, timeout_s: float | None = None
     ) -> Iterator[HTTPResponse]:
         content = json.dumps(body).encode() if isinstance(body, dict) else body
+        headers = self._headers | ({"Content-Length": str(sum(map(len, body)))} if isinstance(body, list) else {})
         with contextlib.closing(self._connect(timeout_s)) as connection:
             try:
-                connection.request(method, quote(self._url.path.rstrip("/"), safe="/%") + path, content, self._headers)
+                connection.request(method, quote(self._url.path.rstrip("/"), safe="/%") + path, content, headers)
                 with connection.getresponse() as response:
                     _log.debug("llama-server answers %s %s with %d.", method, path, response.status)
                     if response.status >= 300:
@@ -217,6 +238,27 @@ class ServerApi:
         # A long prefix takes as long as it takes; a server that dies, or is killed as hung, closes the connection.
         connection.sock.settimeout(timeout_s)
         return connection
+
+
+def _completion(prompt: Sequence[int] | MediaPrompt, slot: int | None, options: Json) -> Body:
+    body = (
+        {
+            "n_predict": 0,
+            "id_slot": -1 if slot is None else slot,
+            "temperature": 0,
+            "logit_bias": [["a", 100]],  # one token is sampled regardless, and half a character is an error
+            "cache_prompt": True,
+            "n_cache_reuse": 0,  # shifted KV only approximates the real thing
+        }
+        | _OWN_TAG
+        | options
+    )
+    if not isinstance(prompt, MediaPrompt):
+        return body | {"prompt": list(prompt)}
+    # In pieces, so that megabytes of images are not copied.
+    head = json.dumps(body | {"prompt": {"prompt_string": prompt.text, "multimodal_data": []}}).removesuffix("]}}")
+    images = [piece for image in prompt.images for piece in (b",", b'"', image, b'"')]
+    return [head.encode(), *images[1:], b"]}}"]
 
 
 def _usage_in(reply: Json) -> Usage:

@@ -1,7 +1,7 @@
 """Everything besides its tokens that shapes a snapshot. The server checks almost none of it."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -14,6 +14,7 @@ from llmhelper.plan.plan import Plan
 from llmhelper.profile.schema import Profile
 from llmhelper.progress import Progress, silent
 from llmhelper.shortage import with_descriptors
+from llmhelper.snapshots.neutral_flags import shaping_arguments, shaping_variables
 
 # Inherited variables that reach the arithmetic. The profile's own `env` counts whole.
 _SHAPING_VARIABLES = ("GGML_", "LLAMA_", "CUDA_", "HIP_", "HSA_", "ROCR_", "ONEAPI_", "LD_PRELOAD")
@@ -29,6 +30,9 @@ class Identity:
     weights: tuple[Path, ...]
     """The GGUF files among them. The server reads the others only as it starts."""
     memos: Path
+    released_digest: str = ""
+    """As llmhelper 0.1.0 had it, with the neutral flags."""
+    self_test_key: str = ""
 
     def touched_files(self) -> list[Path]:
         return [path for path, recorded in self.stamps.items() if stamp_if_any(path) != recorded]
@@ -52,7 +56,7 @@ class Identity:
 def files_named_by(profile: Profile) -> list[Path]:
     """Adapters, control vectors, projectors, draft models: any file that the server's configuration mentions."""
     variables = [value for name, value in profile.env.items() if not name.endswith("_LOG_FILE")]
-    words = [*_read_by_server(profile.args), *variables, *_read_by_server(profile.implied.by_files)]
+    words = [*_read_by_server(profile.own_args), *variables, *_read_by_server(profile.implied.by_files)]
     found: list[Path] = []
     for name in _possible_names(words):
         with contextlib.suppress(OSError):  # most words are no file name, and some are too long for one
@@ -81,19 +85,46 @@ def identify(
     files = [*model.files, *build.code_files, *named]
     stamps = profile.implied.stamps | {path: stamp(path) for path in files}
     checksums = {path: remembered_checksum(path, memos, progress) for path in files}
+    size = {"kv": [profile.kv_type, plan.context, plan.slots]}
+    return Identity(
+        digest_of(_shaping(profile, build, model, checksums) | size),
+        stamps,
+        checksums,
+        (*model.files, *filter(is_gguf, named)),
+        memos,
+        released_digest=digest_of(_shaping(profile, build, model, checksums, as_released=True) | size),
+        self_test_key=self_test_key(profile, build, model, plan.context, plan.footprint.swa_full, checksums),
+    )
+
+
+def self_test_key(
+    profile: Profile, build: Build, model: Model, context: int, swa_full: bool, checksums: Mapping[Path, str]
+) -> str:
+    """It leaves out the number of slots, which follows the free memory."""
+    return digest_of([_shaping(profile, build, model, checksums), profile.kv_type, context, swa_full])
+
+
+def _without_neutral_settings(profile: Profile, build: Build) -> Profile:
+    implied = replace(profile.implied, by_files=shaping_arguments(profile.implied.by_files))
+    settings = {"args": shaping_arguments(profile.args), "env": shaping_variables(profile.env, build)}
+    return profile.model_copy(update=settings | {"implied": implied})
+
+
+def _shaping(
+    profile: Profile, build: Build, model: Model, checksums: Mapping[Path, str], as_released: bool = False
+) -> dict[str, object]:
+    profile = profile if as_released else _without_neutral_settings(profile, build)
     inherited = {
         name: value
         for name, value in build.environment.items()
         if name.startswith(_SHAPING_VARIABLES) and name != "LLAMA_API_KEY"
     }
     shaping: dict[str, object] = {
-        "files": [checksums[path] for path in files],
+        "files": [checksums[path] for path in (*model.files, *build.code_files, *files_named_by(profile))],
         "build": build.version,
         "devices": [[(gpu.name, gpu.description) for gpu in build.gpus], profile.gpu_layers],
-        "kv": [profile.kv_type, plan.context, plan.slots],
-        "args": profile.args,
-        "env": inherited | profile.env,
+        "args": profile.own_args,
+        "env": (inherited if as_released else shaping_variables(inherited, build)) | profile.env,
     }
     # Left out where there is none, so that what llmhelper 0.1.0 stored is still found.
-    shaping |= {"config": profile.implied.by_files} if profile.implied.by_files else {}
-    return Identity(digest_of(shaping), stamps, checksums, (*model.files, *filter(is_gguf, named)), memos)
+    return shaping | ({"config": profile.implied.by_files} if profile.implied.by_files else {})

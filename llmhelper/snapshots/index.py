@@ -51,8 +51,7 @@ class SnapshotIndex:
         self._moving: Snapshot | None = None
 
     def new(self, tokens: TokenSequence, tenant: str, kind: Kind, now: float) -> Snapshot:
-        digest = hashlib.sha256(f"{self._identity}/{tenant}/".encode() + tokens.packed).hexdigest()
-        return Snapshot(self._key_prefix + digest[:40], tenant, kind, tokens, now)
+        return Snapshot(key_for(self._identity, self._key_prefix, tenant, tokens), tenant, kind, tokens, now)
 
     def find(self, tokens: TokenSequence, tenant: str) -> Snapshot | None:
         return next((each for each in self.snapshots if each.tokens == tokens and each.is_open_to(tenant)), None)
@@ -173,6 +172,10 @@ class SnapshotIndex:
             self.remove(victim)
             lacking -= victim.size
         return Move(snapshot, Tier.MEMORY) if lacking <= 0 else None
+
+
+def key_for(identity: str, key_prefix: str, tenant: str, tokens: TokenSequence) -> str:
+    return key_prefix + hashlib.sha256(f"{identity}/{tenant}/".encode() + tokens.packed).hexdigest()[:40]
 
 
 def leaves(snapshots: list[Snapshot]) -> list[Snapshot]:

@@ -4,6 +4,7 @@ import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from llmhelper.digests import digest_of
 from llmhelper.errors import LlmhelperError
 from llmhelper.files import read_json, write_json
 from llmhelper.home import checked_name
@@ -44,6 +45,11 @@ class Outcome:
     note: str
 
 
+def automatic_name(server: str, identity: str) -> str:
+    """The name of the save for the next start. Each server and model has one, so switching back finds it."""
+    return f"auto-{server[:40]}-{digest_of([server, identity])[:8]}"
+
+
 class Saves:
     def __init__(self, store: SnapshotStore) -> None:
         self._store, self._folder = store, store.saves_folder
@@ -78,6 +84,13 @@ class Saves:
             raise
         for slot in set(earlier.slots) - set(save.slots) if earlier else ():
             self._store.discard(slot.key)
+
+    def rename(self, save: Save, renamed: Save) -> None:
+        """Record the same files under another name or identity. A save that has that name already stays."""
+        if renamed.name == save.name or not self.find(renamed.name):
+            write_json(self._path(renamed.name), {"version": _VERSION} | asdict(renamed))
+            if renamed.name != save.name:
+                self._path(save.name).unlink()
 
     def remove(self, save: Save) -> None:
         for slot in save.slots:

@@ -36,6 +36,11 @@ def configured_limit(variable: str = LIMIT_VARIABLE) -> int:
     return limit
 
 
+def gateway_prefix(identity: str) -> str:
+    """What the keys of a gateway's snapshots begin with, for one model, build and set of flags."""
+    return f"{GATEWAY_MARK}{identity[:16]}-"
+
+
 class SnapshotStore:
     def __init__(self, root: Path, limit: int) -> None:
         self._folder = root / _FORMAT
@@ -93,6 +98,17 @@ class SnapshotStore:
 
     def read_note(self, key: str) -> dict[str, Any] | None:
         return read_json(self._folder / f"{key}.note")
+
+    def rename(self, key: str, new_key: str) -> None:
+        """Give a snapshot another key, in place of any that has it."""
+        note = self.read_note(key)
+        with locked(self._lock):
+            if stored := self.file_of(key):
+                self._remove(new_key)
+                if note:
+                    write_json(self._folder / f"{new_key}.note", note, indent=None)
+                stored.rename(stored.with_name(new_key + stored.name.removeprefix(key)))
+                _unlink(stored)
 
     def discard(self, key: str) -> None:
         with locked(self._lock):

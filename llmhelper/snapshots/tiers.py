@@ -11,7 +11,7 @@ from llmhelper.snapshots.budget import WriteBudget
 from llmhelper.snapshots.index import Move
 from llmhelper.snapshots.memory import MemoryTier
 from llmhelper.snapshots.snapshot import Snapshot, Tier, snapshot_from
-from llmhelper.snapshots.store import GATEWAY_MARK, SnapshotStore
+from llmhelper.snapshots.store import GATEWAY_MARK, SnapshotStore, gateway_prefix
 from llmhelper.snapshots.transfer import SlotTransfer
 
 
@@ -22,16 +22,16 @@ class Tiers:
         self._transfer, self._store = transfer, store
         self.memory, self.budget = MemoryTier(memory_limit), WriteBudget(store.root)
         self._daily_writes = daily_writes
-        self.key_prefix = f"{GATEWAY_MARK}{transfer.identity[:16]}-"
+        self.key_prefix = gateway_prefix(transfer.identity)
         self._in_exchange: dict[Snapshot, Path] = {}
         self._on_disk: set[str] = set()
 
-    def stored(self) -> list[Snapshot]:
-        """The snapshots on disk that belong to this model, build and flags."""
+    def stored(self, key_prefix: str) -> list[Snapshot]:
+        """The snapshots on disk that belong to one model, build and set of flags."""
         with warning_only("The stored snapshots were not read"):
-            sizes = self._store.sizes()
-            self._on_disk = {key for key in sizes if key.startswith(self.key_prefix)}
-            return list(filter(None, (self._read(key, sizes[key]) for key in self._on_disk)))
+            sizes = {key: size for key, size in self._store.sizes().items() if key.startswith(key_prefix)}
+            self._on_disk.update(sizes if key_prefix == self.key_prefix else ())
+            return list(filter(None, (self._read(key, size) for key, size in sizes.items())))
         return []
 
     def missing(self, snapshots: Iterable[Snapshot]) -> list[Snapshot]:

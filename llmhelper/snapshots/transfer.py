@@ -10,10 +10,12 @@ from llmhelper.errors import LlmhelperError
 from llmhelper.files import private_folder
 from llmhelper.prompts.sequence import Tokens
 from llmhelper.server.api import BrokenOffError, RefusedError, ServerApi, stray_tokens
+from llmhelper.server.appendices import drop_appendices
 from llmhelper.server.slot_file import starts_with
 from llmhelper.server.window import make_reusable
 from llmhelper.shortage import warn_of
 from llmhelper.snapshots.store import LIMIT_VARIABLE, SnapshotStore
+from llmhelper.status import SelfTest
 from llmhelper.units import format_size
 
 
@@ -34,12 +36,13 @@ class SlotTransfer:
         store: SnapshotStore,
         exchange: Path,
         identity: str,
+        self_test: SelfTest,
         window: int = 0,
         has_its_weights: Callable[[], bool] = lambda: True,
     ) -> None:
         """`has_its_weights` tells whether the server still runs the weights that `identity` stands for."""
         self._api, self._store, self._exchange, self._window = api, store, exchange, window
-        self.identity, self._has_its_weights = identity, has_its_weights
+        self.identity, self._self_test, self._has_its_weights = identity, self_test, has_its_weights
         self.problems: set[str] = set()
 
     def restore(self, slot: int, key: str) -> int:
@@ -66,6 +69,8 @@ class SlotTransfer:
                     return 0
                 if must_drop_checkpoints:
                     self._api.prefill(stray_tokens(), slot, reuse=False)
+                if self._self_test.speculates:  # a restore leaves the draft's context as it was, and stale
+                    self._api.erase_slot(slot)
                 restored = self._api.restore_slot(slot, file.name)
         except OSError as error:
             warn_of(error, "A snapshot was not restored")
@@ -100,14 +105,16 @@ class SlotTransfer:
             with self.transit() as file:
                 tokens, written = self._api.save_slot(slot, file.name)
                 # A save can report success with nothing written.
-                if not written or not file.is_file() or file.stat().st_size != written:
+                if not written or not file.is_file() or file.stat().st_size < written:
                     raise NotSavedError("the server did not write all of it; is the disk full?")
                 if not self._has_its_weights():
                     raise NotSavedError("the weights have changed on disk.")
                 if not (tokens and is_wanted(file)):
                     raise NotSavedError("a client took its slot first." if tokens else "the slot is empty.")
-                if self._window and not make_reusable(file, self._window):
-                    raise NotSavedError("this build's files for a sliding window are not known to restore.")
+                if self._self_test.has_appendices:
+                    drop_appendices(file)
+                if self._self_test.needs_window_cell and not make_reusable(file, self._window):
+                    raise NotSavedError("the layout of its window is not understood.")
                 yield file, tokens
         except RefusedError as refusal:
             raise NotSavedError(f"the server refused: {refusal.message}.") from None

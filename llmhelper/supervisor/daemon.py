@@ -10,12 +10,13 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from llmhelper import logs
+from llmhelper.engine.setup import NO_ROOM
 from llmhelper.errors import LlmhelperError
 from llmhelper.progress import Progress, silent
 from llmhelper.prompts.bodies import Body
 from llmhelper.server.death import Death
 from llmhelper.shortage import raise_descriptor_limit, with_descriptors
-from llmhelper.status import Status
+from llmhelper.status import SelfTest, Status
 from llmhelper.supervisor import control
 from llmhelper.supervisor.client import ended
 from llmhelper.supervisor.front import Front
@@ -25,6 +26,7 @@ from llmhelper.supervisor.log_handler import JournalHandler
 from llmhelper.supervisor.monitor import Monitor
 from llmhelper.supervisor.patience import REPLACE_DRAIN_S, STOP_DRAIN_S
 from llmhelper.supervisor.run import Run
+from llmhelper.supervisor.self_test_run import SelfTestRun
 from llmhelper.supervisor.status_store import StatusStore
 from llmhelper.telemetry.overview import overview_of
 from llmhelper.text import headline_of
@@ -87,10 +89,8 @@ class Supervisor:
             while not isinstance(event := self._next_event(), _Stop):
                 if isinstance(event, _Replace):
                     self._replace(event)
-                elif event.run.owns_status and event.death:
-                    self._on_death(event.death)
                 elif event.run.owns_status:
-                    self._on_ready(on_ready)
+                    self._on_report(event, on_ready)
             self._run.owns_status = False
             self._front.refuse("The server is stopping.")
             self._run.retire(event.drain_s, lambda: self._stops > 1)
@@ -120,7 +120,7 @@ class Supervisor:
         return {name: getattr(status, name) for name in ("restarts", "last_failure", "rolled_back_from")}
 
     def _new_run(self, launch: Launch) -> Run:
-        return Run(
+        return (SelfTestRun if launch.cache.needs_self_test else Run)(
             launch,
             self._status_store,
             self._journal,
@@ -142,7 +142,10 @@ class Supervisor:
         logs.set_level(launch.log_level)
         launch, obstacle = self._as_on_disk(launch)
         warning = self._monitor.export(launch.profile, self._status)
-        this_time = with_descriptors((launch.warned(warning) if warning else launch).with_own_port).with_key_copy()
+        this_time, obstacle = (launch, obstacle) if obstacle else _as_the_disk_allows(launch)
+        this_time = with_descriptors(
+            (this_time.warned(warning) if warning else this_time).with_own_port
+        ).with_key_copy()
         with self._status_store.lock:
             if self._replacements or self._stops:  # a newer request is in the queue
                 self._retry_at = None
@@ -182,6 +185,30 @@ class Supervisor:
         self._deaths, self._refusal, self._unready_tries = [], None, 0
         self._front.pardon_requests()
         self._begin(event.launch)
+
+    def _on_report(self, report: _Report, on_ready: Callable[[Status], None]) -> None:
+        if isinstance(report.run, SelfTestRun) and (verdict := report.run.conclude(report.death)):
+            self._on_tested(verdict)
+        elif report.death:
+            self._on_death(report.death)
+        else:
+            self._on_ready(on_ready)
+
+    def _on_tested(self, verdict: SelfTest) -> None:
+        """End the server that took the self-test, and start the one for the clients."""
+        try:
+            is_disks_fault = not (verdict.restores or self._launch.cache.has_room_for_self_test())
+            tested = self._launch if is_disks_fault else self._launch.with_self_test(verdict)
+        except LlmhelperError as error:
+            self._on_death(Death(f"{error.message} {error.remedy}"))
+            return
+        with self._status_store.lock:
+            if not self._replacements:
+                self._announce(tested, **self._facts())
+            self._run.owns_status = False
+        self._run.end()
+        self._last_good = tested if self._launch is self._last_good else self._last_good
+        self._begin(tested, **self._facts())
 
     def _on_ready(self, on_ready: Callable[[Status], None]) -> None:
         with self._status_store.lock:
@@ -310,3 +337,13 @@ class Supervisor:
             alerts=self._monitor.alerts.firing,
             read_tokens_per_second=run.ledger.read_speed(),
         )
+
+
+def _as_the_disk_allows(launch: Launch) -> tuple[Launch, Death | None]:
+    """On a full disk the self-test is put off, and the server keeps its own cache meanwhile."""
+    if not launch.cache.needs_self_test or launch.cache.has_room_for_self_test():
+        return launch, None
+    try:
+        return launch.with_self_test(NO_ROOM), None
+    except LlmhelperError as error:
+        return launch, Death(error.message, is_passing=True)

@@ -31,6 +31,12 @@ class Front:
         """The requests that were let through to the server, or wait for one of its slots."""
         return self._listener.admission.inside if self._listener else 0
 
+    @property
+    def queued(self) -> int:
+        """The requests that wait for a slot of a server which keeps its own cache."""
+        backend = self._listener and self._listener.admission.backend
+        return backend.queue.waiting if backend and backend.queue else 0
+
     def loop(self) -> "asyncio.AbstractEventLoop":
         """The gateway's event loop, once a launch with a gateway has been adopted."""
         assert self._listener is not None
@@ -53,7 +59,7 @@ class Front:
             self._listener.acceptor.cap = connection_cap(self._descriptors, patience.most_held)
             self._listener.proxy.rules = Rules(
                 Keys(launch.api_keys),
-                launch.cache.plan.context,
+                launch.cache.plan.longest_prompt,
                 launch.api_prefix,
                 ping_s=number_after(launch.profile.all_args, "--sse-ping-interval", _SERVERS_OWN_PING_S),
                 cors_origins=value_of(launch.profile.all_args, "--cors-origins") or "*",
@@ -78,10 +84,14 @@ class Front:
     def open(self, launch: Launch, manager: "CacheManager | None", weights: LoadedWeights) -> None:
         """Let requests through. After a switch to no gateway, those that are held or connected are still served."""
         if self._listener:
+            from llmhelper.engine.managed.queueing import SlotQueue
             from llmhelper.gateway.admission import Backend
 
             origin = launch.url.removesuffix(launch.api_prefix)
-            self._listener.open(Backend(origin, launch.api_prefix, manager, weights if self._is_wanted else None))
+            queue = SlotQueue(launch.cache.plan.slots) if self._is_wanted and manager is None else None
+            self._listener.open(
+                Backend(origin, launch.api_prefix, manager, weights if self._is_wanted else None, queue)
+            )
 
     def refuse(self, why: str) -> None:
         if self._listener:

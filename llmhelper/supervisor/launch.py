@@ -14,12 +14,13 @@ from llmhelper.digests import digest_of, stamp
 from llmhelper.engine.setup import CacheSetup
 from llmhelper.errors import LlmhelperError
 from llmhelper.plan.flags import PRIVATE_HOST
-from llmhelper.plan.plan import Plan
+from llmhelper.plan.plan import Plan, as_tested
 from llmhelper.profile.schema import Profile
 from llmhelper.progress import Progress
 from llmhelper.prompts.bodies import Body
 from llmhelper.server.address import free_port, url_of
 from llmhelper.server.keys import api_keys
+from llmhelper.status import SelfTest
 from llmhelper.supervisor.patience import Patience
 from llmhelper.supervisor.record import Record
 
@@ -62,7 +63,9 @@ class Launch:
         """The same for two launches that should read tokens equally fast."""
         profile, status = self.profile, self.record.status
         layers = [gpu.layers for gpu in self.cache.plan.memory.gpus]
-        return digest_of([status.model, status.command[0], layers, profile.kv_type, profile.threads, profile.args])[:16]
+        return digest_of([status.model, status.command[0], layers, profile.kv_type, profile.threads, profile.own_args])[
+            :16
+        ]
 
     def as_on_disk(self, progress: Progress) -> "Launch":
         """This launch for the files as they are now. Raises LlmhelperError if no server could start from them."""
@@ -104,13 +107,21 @@ class Launch:
         return replace(self, record=replace(self.record, status=status))
 
     def with_own_port(self) -> "Launch":
-        """Behind a gateway. It is picked at the last moment, since nothing reserves it."""
-        if not self.profile.gateway:
+        """Behind a gateway, and for the self-test. It is picked at the last moment, since nothing reserves it."""
+        if not (self.profile.gateway or self.cache.needs_self_test):
             return self
-        port = free_port()
-        return replace(
-            self.with_plan(self.cache.plan.at_private_port(port)), url=url_of(PRIVATE_HOST, port, self.api_prefix)
-        )
+        port, plan = free_port(), self.cache.plan
+        plan = plan.without_host_cache() if self.cache.needs_self_test else plan
+        return replace(self.with_plan(plan.at_private_port(port)), url=url_of(PRIVATE_HOST, port, self.api_prefix))
+
+    def with_self_test(self, verdict: SelfTest) -> "Launch":
+        """This launch as the verdict allows. Raises BadInputError if it cannot keep the profile's keys apart."""
+        record = replace(self.record, status=replace(self.record.status, self_test=verdict))
+        launch = replace(self, cache=replace(self.cache, self_test=verdict), record=record)
+        launch = launch.with_plan(plan := as_tested(self.cache.plan, self.profile, verdict))
+        for warning in plan.warnings:
+            launch = launch.warned(warning)
+        return launch
 
     def with_less_cache(self) -> "Launch":
         """After an out-of-memory kill. A size that the operator gave is obeyed."""

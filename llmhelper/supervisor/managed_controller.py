@@ -10,8 +10,10 @@ from typing import Any
 
 from llmhelper.cache.state import Settings
 from llmhelper.diagnose.explaining import Explainer, Explanation
+from llmhelper.engine.managed.adapters import RESCALED
 from llmhelper.engine.managed.conversations import ManagedConversations
 from llmhelper.engine.managed.manager import CacheManager
+from llmhelper.engine.managed.rereading import Rereader
 from llmhelper.engine.managed.warmer import ManagedWarmer
 from llmhelper.engine.served import ServedCache
 from llmhelper.engine.warming import NEW_DAY, Warming, lapsed
@@ -54,16 +56,18 @@ class ManagedController(CacheController):
     def bring_up(self, progress: Progress) -> None:
         cache, profile = self._cache, self._launch.profile
         sleep_after_s = max(0, number_after(profile.all_args, "--sleep-idle-seconds", 0))
-        settings = Settings(
-            cache.plan.slots, profile.cache_sharing == "per_key", cache.plan.slot_similarity, sleep_after_s
-        )
+        plan, per_key = cache.plan, profile.cache_sharing == "per_key"
+        shared_cells = 0 if plan.split_kv else plan.context * plan.slots
+        settings = Settings(plan.slots, per_key, plan.slot_similarity, sleep_after_s, shared_cells)
         manager = CacheManager(self._gateways_loop(), cache, cache.snapshots_of_chats(), self._ledger, settings)
         if self._earlier:
             manager.take_over(self._earlier)
         self._warmer, self._conversations = ManagedWarmer(cache, manager), ManagedConversations(cache, manager)
         self.manager, self._manager, self._earlier = manager, manager, None
         self.warm(self._launch.bodies, progress)
-        self._warmer.warm_clients_prefixes(progress)
+        rereader = Rereader(cache, manager, self._launch.folder)
+        self._update(rereading=rereader.reread(self._launch.patience.reread_s, progress))
+        self._warmer.warm_clients_prefixes(rereader.read, progress)
         self._publish(self._warming)
         self._update(restored_conversations=len(manager.index.conversations()))
 
@@ -104,6 +108,10 @@ class ManagedController(CacheController):
         log, requests, now = self._cache.log, self._cache.client_requests(), time.monotonic()
         is_quiet = self._manager.is_idle and now - log.last_activity >= self._launch.patience.idle_s
         self._notice_new_day(requests)
+        if self._manager.adapters.are_rescaled:
+            if (warming := lapsed(self._warming, RESCALED)) != self._warming:
+                self._conclude(warming)
+            return
         is_after_clients = is_quiet and requests > self._requests_at_look
         if is_after_clients or now - self._looked_at > _LOOK_EVERY_S:
             self._looked_at = now
@@ -111,7 +119,7 @@ class ManagedController(CacheController):
             self._publish(lapsed(self._warming, _LOST) if self._warmer.has_lost_some() else self._warming)
         if is_after_clients and not (log.asleep or self.is_ending):
             self._requests_at_look = requests
-            if any(status.reason in (_LOST, NEW_DAY) for status in self._warming.statuses):
+            if any(status.reason in (_LOST, NEW_DAY, RESCALED) for status in self._warming.statuses):
                 self.warm(self._warming.found.bodies, silent)
 
     def _publish(self, warming: Warming) -> None:

@@ -20,6 +20,8 @@ class Patience:
     hold_s: float = 600
     most_held: int = 256
     """Requests that the gateway holds while there is no server."""
+    reread_s: float = 120
+    """For reading the clients' prefixes again, after a change that outdates their snapshots."""
 
     @classmethod
     def from_environment(cls) -> Self:
@@ -28,6 +30,7 @@ class Patience:
             _number("LLMHELPER_IDLE_SECONDS", cls.idle_s),
             _number("LLMHELPER_HOLD_SECONDS", cls.hold_s),
             int(_number("LLMHELPER_HOLD_REQUESTS", cls.most_held, "requests")),
+            _number("LLMHELPER_REREAD_SECONDS", cls.reread_s),
         )
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from llmhelper.engine.direct.cache import DirectCache
 from llmhelper.engine.served import ServedCache
+from llmhelper.engine.setup import NO_ROOM
 from llmhelper.errors import LlmhelperError
 from llmhelper.files import private_folder
 from llmhelper.logs import kind_of
@@ -48,6 +49,8 @@ _log = logging.getLogger(__name__)
 
 class Run:
     """Call `start` from the main thread. Then `report` gets None when it is ready, or how it died."""
+
+    _grace_s = SERVER_GRACE_S
 
     def __init__(
         self,
@@ -115,7 +118,7 @@ class Run:
             return None
         load, manager = self._gauge.load(self._watchdog.family or family_of(self._process)), self.controller.manager
         if manager is None:
-            return load
+            return replace(load, queue=(load.queue or 0) + queued) if (queued := self._front.queued) else load
         memory = load.memory_bytes + manager.tiers.memory.used
         return replace(load, queue=(load.queue or 0) + manager.waiting, memory_bytes=memory)
 
@@ -141,7 +144,7 @@ class Run:
     def end(self) -> None:
         """Returns once the server, and all that it started, has let go of the port and the memory."""
         self._over.set()
-        grace_s = 0 if self._cause or self._is_stopped() else SERVER_GRACE_S
+        grace_s = 0 if self._cause or self._is_stopped() else self._grace_s
         if self._process:
             self._process.end(grace_s)
         for stray in marked_by(self._status_store.record.supervisor):
@@ -247,6 +250,11 @@ class Run:
         if not weights.are_sound() and (weights.are_overwritten or self.launch.profile.gateway):
             self._report_change(weights.changed, may_finish=not weights.are_overwritten)
 
+    def _check_room(self) -> None:
+        if self.launch.cache.has_room_for_self_test():
+            cause = "llama-server was restarted for its self-test, now that the disk has room."
+            self._report(self, Death(cause, is_passing=True, may_finish=True))
+
     def _report_change(self, file: Path | None, may_finish: bool = False) -> None:
         self._report(self, Death(f"{file} changed on disk under llama-server.", is_passing=True, may_finish=may_finish))
 
@@ -258,9 +266,15 @@ class Run:
             pause = min(pause * 1.02, 0.5)
         self._is_loading = False
         self._blank_keys()
-        if self._has_loaded_its_files() and self._warm(watcher):
+        if self._has_loaded_its_files():
+            self._serve(watcher)
+
+    def _serve(self, watcher: Progress) -> None:
+        if self._warm(watcher):
             self._report(self, None)
             self._in_background(lambda: self._repeat(self._check_weights, _WEIGHTS_EVERY_S))
+            if self.launch.cache.self_test == NO_ROOM and self.launch.profile.gateway:
+                self._in_background(lambda: self._repeat(self._check_room, 1))
             self._repeat(self.controller.keep_warm, min(1, self.launch.patience.idle_s / 2))
 
     def _has_loaded_its_files(self) -> bool:

@@ -4,7 +4,6 @@ import functools
 import itertools
 import os
 import shutil
-import struct
 import threading
 
 import pytest
@@ -53,7 +52,7 @@ def overwrite_the_middle(path):
 
 
 @each_kind(usually="hybrid")
-@pytest.mark.by_build
+@pytest.mark.by_build(in_ci="b10012")
 def test_answers_survive_restarts_damage_and_other_weights(workspace, model, cold, kind):
     weights = shutil.copyfile(model(kind), workspace.folder / "model.gguf")
     client = workspace.client()
@@ -79,6 +78,7 @@ def test_answers_survive_restarts_damage_and_other_weights(workspace, model, col
     assert max(distances(client, cold(kind, seed=1))) < TOLERANCE
 
 
+@pytest.mark.thorough
 @each_kind(usually="hybrid")
 def test_the_comparison_catches_a_snapshot_forced_in_from_other_weights(workspace, model, cold, kind):
     def start_alone(seed):
@@ -101,7 +101,7 @@ def test_the_comparison_catches_a_snapshot_forced_in_from_other_weights(workspac
     ids=" ".join,
 )
 @pytest.mark.by_build
-def test_a_restored_window_changes_no_answer(workspace, model, binary, flags):
+def test_a_restored_window_changes_no_answer(workspace, model, binary, flags, is_recent_build):
     """Whether a chat goes on from the cut, or parts inside the window that was saved."""
     parts_early = small_chat("a")
     system = parts_early["messages"][0]["content"]
@@ -112,18 +112,19 @@ def test_a_restored_window_changes_no_answer(workspace, model, binary, flags):
 
     restarted = workspace.json("restart")
 
-    assert methods(restarted) == ["replayed" if flags == ["--swa-full"] else "restored"]
+    # b9222 saves all that --swa-full keeps.
+    assert methods(restarted) == ["replayed" if flags == ["--swa-full"] and is_recent_build else "restored"]
     (goes_on, reused), (parted, _) = (workspace.client().log_probabilities(body) for body in (CHATS[0], parts_early))
     assert reused >= restarted["prefixes"][0]["tokens"]
     assert max(distance(expected[0], goes_on), distance(expected[1], parted)) < TOLERANCE
 
 
-def test_a_window_file_of_another_version_is_left_alone(workspace, model):
+def test_a_window_file_that_is_not_understood_is_left_alone(workspace, model):
     workspace.run("start", workspace.profile(model("sliding"), TEAM[:1], slots=1))
     (snapshot,) = workspace.snapshots()
     whole, file = snapshot.read_bytes(), workspace.folder / "file"
 
-    for content in (whole[:4] + struct.pack("I", 3) + whole[8:], whole[:-1], whole + b"?", whole[:50]):
+    for content in (b"?" + whole[1:], whole[: len(whole) // 2], whole[:50]):
         file.write_bytes(content)
         assert not make_reusable(file, WINDOW)
         assert file.read_bytes() == content

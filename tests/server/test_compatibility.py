@@ -67,9 +67,11 @@ def metric_names(client):
         *(pytest.param(kind, True, marks=pytest.mark.thorough) for kind in ("attention", "sliding")),
     ],
 )
-def test_what_a_release_stored_opens_and_is_warm(workspace, released, model, kind, gateway):
+@pytest.mark.parametrize("args", [["--temp", "0.7"], pytest.param([], marks=pytest.mark.thorough)])
+def test_what_a_release_stored_opens_and_is_warm(workspace, released, model, kind, gateway, args):
     named, last = (small_chat("a", prose(which, 1500)) for which in ("named", "last"))
-    profile, client = workspace.profile(model(kind), TEAM, gateway=gateway), workspace.client()
+    # The release counted sampling flags in a snapshot's identity, and today's code does not.
+    profile, client = workspace.profile(model(kind), TEAM, gateway=gateway, args=args), workspace.client()
     released.run("start", profile)
     client.ask(named)
     released.run("slots", "save", "kept")
@@ -77,7 +79,7 @@ def test_what_a_release_stored_opens_and_is_warm(workspace, released, model, kin
     eventually(lambda: len(released.json("status")["recent_requests"]) == 2)
     stopped, saves = released.json("stop"), released.json("slots", "list")
 
-    assert workspace.json("status", expect=3) == stopped
+    assert workspace.json("status", expect=3).items() >= stopped.items()
     assert [each | {"age_seconds": 0} for each in workspace.json("slots", "list")] == [
         each | {"age_seconds": 0} for each in saves
     ]

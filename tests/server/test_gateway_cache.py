@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmhelper.builds.abilities import FIXED_CHECKPOINT_GAP
 from llmhelper.cache.costs import LEAST_GAIN
 from llmhelper.prompts.cuts import common_length
 from llmhelper.prompts.sequence import TokenSequence
@@ -22,12 +21,6 @@ from tests.support.workspace import eventually
 # What a turn may read again: the tags that opened the last answer.
 AGAIN = 4
 thorough = pytest.mark.thorough
-
-
-@pytest.fixture
-def gap(is_recent_build):
-    """b9222 takes no checkpoint this close to the last, so going back can cost that much more."""
-    return 0 if is_recent_build else FIXED_CHECKPOINT_GAP
 
 
 def start(workspace, model, bodies=(), **settings):
@@ -121,7 +114,7 @@ def test_a_chat_that_opens_as_another_did_leaves_that_one_its_history(workspace,
 
 
 @each_kind(usually="hybrid")
-@pytest.mark.by_build
+@pytest.mark.by_build(in_ci="b10012")
 def test_eight_clients_at_once_get_the_answers_of_a_lone_cold_read(workspace, model, binary, kind):
     def turns_of(number):
         body = small_chat("ab"[number % 2], prose(number, 150), scale=0.03) | {"max_tokens": 3}

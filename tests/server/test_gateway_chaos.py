@@ -209,7 +209,7 @@ FAULTS = [
 @pytest.mark.parametrize(
     ("kinds", "steps"),
     [
-        pytest.param(["hybrid"], len(FAULTS), marks=pytest.mark.by_build, id="short"),
+        pytest.param(["hybrid"], len(FAULTS), marks=pytest.mark.by_build(in_ci="b10012"), id="short"),
         pytest.param(
             ["attention", "sliding", "hybrid"], 1000, marks=[pytest.mark.thorough, pytest.mark.timeout(0)], id="long"
         ),

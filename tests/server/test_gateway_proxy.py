@@ -85,6 +85,7 @@ def check_sdks(url, key):
         sdk.messages.create(**messages)
 
 
+@pytest.mark.by_build(in_ci="b11434")
 def test_switches_fail_no_request_under_streaming_load(workspace, model):
     settings = {"gateway": True, "slots": 2}
     workspace.run("start", workspace.profile(model("attention"), [TINY], **settings))
@@ -157,12 +158,12 @@ def test_a_crash_holds_new_requests_within_bounds(workspace, model):
     assert workspace.json("status")["reuse"]["reused_tokens"] > 100
 
 
-def test_where_it_cannot_steer_it_passes_requests_on_and_can_be_turned_off(workspace, model):
-    profile = workspace.profile(model("sliding"), [TINY], gateway=True, args=["--swa-full", "--api-prefix", "/llm"])
+def test_where_it_cannot_steer_it_leaves_the_cache_to_the_server_and_can_be_turned_off(workspace, model):
+    profile = workspace.profile(model("attention"), [TINY], gateway=True, args="--cache-reuse 256 --api-prefix /llm")
     status = workspace.json("start", profile)
 
     assert (status["warm"], status["gateway"]["steers"]) == (True, False)
-    assert "--swa-full" in " ".join(status["warnings"])
+    assert "--cache-reuse" in " ".join(status["warnings"])
     assert Client(status["url"]).ask(TINY).reused >= status["prefixes"][0]["tokens"]
 
     direct = workspace.json("switch", workspace.profile(model("attention"), name="direct"))

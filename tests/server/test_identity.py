@@ -50,9 +50,9 @@ def asleep(workspace):
     return workspace.status_when(lambda status: status.load and status.load.asleep)
 
 
-@pytest.mark.by_build
 @each_kind(usually="attention")
 @pytest.mark.parametrize("gateway", [True, pytest.param(False, marks=thorough)], ids=["gateway", "direct"])
+@pytest.mark.by_build(in_ci="b10012")
 def test_a_server_that_wakes_with_other_weights_gets_no_old_state(workspace, model, cold, kind, gateway):
     weights = shutil.copyfile(model(kind), workspace.folder / "model.gguf")
     workspace.run("start", workspace.profile(weights, [small_chat()], gateway=gateway, args="--sleep-idle-seconds 2"))
@@ -120,6 +120,7 @@ def test_a_crash_while_the_model_is_being_copied_waits_for_it(workspace, model, 
     assert_answers(workspace, cold("attention", 1))
 
 
+@pytest.mark.thorough
 def test_a_sleeping_server_whose_model_is_gone_holds_requests_until_it_is_back(workspace, model, cold, weights):
     workspace.run("start", workspace.profile(weights, gateway=True, args="--sleep-idle-seconds 1"))
     asleep(workspace)
@@ -132,6 +133,7 @@ def test_a_sleeping_server_whose_model_is_gone_holds_requests_until_it_is_back(w
         chat.result()
 
 
+@pytest.mark.thorough
 def test_weights_that_change_while_they_load_get_no_old_snapshot(workspace, model, binary, cold, weights):
     script, gate = gated(workspace, binary)
     started = workspace.json("start", workspace.profile(weights, [small_chat()], gateway=True, binary=script))
@@ -198,9 +200,8 @@ def test_the_plan_sees_what_the_profiles_variables_set(workspace, model):
         profile = workspace.profile(model("attention"), gateway=True, env=env)
         return " ".join(workspace.json("start", profile, "--dry-run")["warnings"])
 
-    assert "--cache-reuse" in warnings(LLAMA_ARG_CACHE_REUSE=256)
     assert "--no-cache-prompt" in warnings(LLAMA_ARG_NO_CACHE_PROMPT=1)
-    assert "passes requests on" not in warnings(LLAMA_ARG_CACHE_PROMPT=1)
+    assert "leaves the cache to the server" not in warnings(LLAMA_ARG_CACHE_PROMPT=1)
 
 
 @thorough

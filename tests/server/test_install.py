@@ -202,6 +202,7 @@ def test_auto_keeps_its_choice_until_asked_to_update(run, github, publish):
     ]
 
 
+@pytest.mark.thorough
 def test_latest_moves_with_the_pointer_and_stays_when_nobody_answers(run, github, publish):
     for version, tag in (("v0.1.0", "b11000"), ("v0.2.0", "b11500")):
         publish(tag)

@@ -24,7 +24,7 @@ def allocated_by_the_server(binary, path, context, kv_type):
     mib = 0
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace") as server:
         for line in server.stdout:
-            mib += sum(map(float, re.findall(r"(?:KV|RS) buffer size = +([\d.]+) MiB", line)))
+            mib += sum(map(float, re.findall(r"(?:KV|RS|state) buffer size = +([\d.]+) MiB", line)))
             if "compute buffer size" in line:
                 break
         server.kill()
@@ -48,6 +48,17 @@ def test_the_header_gives_the_servers_own_kv_and_state(binary, model, downloads,
     assert estimate == pytest.approx(allocated_by_the_server(binary, found.files[0], context, kv_type), rel=0.03)
 
 
+@pytest.mark.by_build
+@pytest.mark.parametrize(("kind", "builds"), [("glm5", range(11434, 10**6)), ("deepseek4", [10012])])
+def test_the_header_counts_an_indexer_and_compressed_rows(binary, model, build_number, kind, builds):
+    if build_number not in builds:
+        pytest.skip("this build does not load the model")
+    estimate = 2 * Footprint(read_model(model(kind)).shape, "f16").slot_bytes(32768)
+
+    assert estimate == pytest.approx(allocated_by_the_server(binary, model(kind), 32768, "f16"), rel=0.03)
+
+
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @each_kind(usually="sliding")
 def test_the_peak_is_close_under_the_plan(workspace, model, kind):
@@ -75,6 +86,7 @@ def test_the_peak_is_close_under_the_plan(workspace, model, kind):
     assert 0.7 * memory["peak_host_mib"] <= peak_mib <= memory["peak_host_mib"] - memory["llmhelper_mib"]
 
 
+@pytest.mark.thorough
 def test_a_second_server_is_told_to_set_shares_and_a_restart_is_not(workspace, model):
     profile = workspace.profile(model("attention"), memory="1GiB")
     first = workspace.json("start", profile)["memory"]

@@ -4,48 +4,16 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
 from llmhelper.errors import BadInputError
 from llmhelper.models.header import read_header
-from llmhelper.models.hub import choose_files
-from llmhelper.profile.values import HubModel
 from tests.support.models import write_model
 from tests.support.workload import small_chat
-
-SPLIT = [f"Q8_0/M-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
-REPOSITORY = [
-    *(f"M-{quant}.gguf" for quant in ("Q4_K", "Q4_K_M", "UD-Q4_K_M", "UD-Q4_K_XL", "BF16", "F16")),
-    *SPLIT,
-    "mmproj-F16.gguf",
-    "README.md",
-]
-
-
-@pytest.mark.parametrize(
-    ("selector", "expected"),
-    [
-        (None, ["M-Q4_K_M.gguf"]),
-        ("q4_k", ["M-Q4_K.gguf"]),
-        ("F16", ["M-F16.gguf"]),
-        ("UD-Q4_K_M", ["M-UD-Q4_K_M.gguf"]),
-        ("Q4_K_XL", ["M-UD-Q4_K_XL.gguf"]),
-        ("Q8_0", SPLIT),
-        (SPLIT[1], SPLIT),
-        ("M-Q8_0-00001-of-00002.gguf", SPLIT),
-    ],
-)
-def test_choosing_files(selector, expected):
-    assert choose_files(HubModel("o/r", selector), REPOSITORY) == expected
-
-
-def test_an_unknown_quantization_lists_the_choices():
-    with pytest.raises(BadInputError) as caught:
-        choose_files(HubModel("o/r", "Q9"), REPOSITORY)
-
-    assert "M-Q4_K_M.gguf" in caught.value.remedy
 
 
 @pytest.mark.parametrize(
@@ -122,3 +90,51 @@ def test_a_split_model_is_downloaded_once_and_served(workspace, hub):
     first, second = sorted(workspace.folder.glob("published/*"))
     second.unlink()
     assert f"{second.name} is missing" in workspace.run("switch", workspace.profile(first), expect=2).stderr
+
+
+def test_a_projector_and_a_draft_are_fetched_only_if_their_keys_ask(workspace, hub, model):
+    workspace.environment |= {
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+    }
+    for name, kind in (("mmproj-F16.gguf", "projector"), ("mtp-tiny-F16.gguf", "mtp")):
+        (workspace.folder / "published" / name).symlink_to(model(kind))
+
+    def planned(**keys):
+        return workspace.json("start", workspace.profile("hf:team/tiny", **keys), "--dry-run")
+
+    plain = planned()
+    assert not list(workspace.home.rglob("m*-F16.gguf"))
+    more = planned(projector="auto", draft="mtp")
+    hub.shutdown()
+    hub.server_close()
+
+    words = dict(pairwise(planned(projector="auto", draft="mtp")["command"]))
+    assert [Path(words[flag]).name for flag in ("--mmproj", "--model-draft", "--spec-type")] == [
+        "mmproj-F16.gguf",
+        "mtp-tiny-F16.gguf",
+        "draft-mtp",
+    ]
+    added = model("projector").stat().st_size + model("mtp").stat().st_size
+    assert more["memory"]["weights_mib"] - plain["memory"]["weights_mib"] == pytest.approx(added >> 20, abs=2)
+    assert workspace.json("inspect", "team.yaml")["companion_bytes"] == added
+
+
+@pytest.mark.parametrize(
+    ("keys", "complaint"),
+    [
+        ({"projector": "auto"}, "projector: there is no mmproj file beside"),
+        ({"projector": "model.gguf"}, "is not a projector"),
+        ({"projector": "none.gguf"}, "none.gguf is not a file"),
+        ({"draft": "mtp"}, "has no MTP head"),
+        ({"draft": "model.gguf", "args": "-md model.gguf"}, "`args` names a draft too"),
+    ],
+)
+def test_a_bad_projector_or_draft_is_named(offline_workspace, model, keys, complaint):
+    (offline_workspace.folder / "model.gguf").symlink_to(model("attention"))
+
+    refusal = offline_workspace.run(
+        "profiles", "check", offline_workspace.profile("model.gguf", **keys), expect=2
+    ).stderr
+
+    assert ("team.yaml:" in refusal, complaint in refusal) == (True, True)

@@ -71,7 +71,7 @@ class Talk:
 
 
 @each_kind(usually="hybrid")
-@pytest.mark.by_build
+@pytest.mark.by_build(in_ci="b10012")
 def test_a_history_is_a_tree(workspace, model, kind, is_recent_build):
     talk = Talk(start(workspace, model(kind), slots=2), slack=64 * (not is_recent_build))
     talk.ask(body := small_chat(question=prose("first", 1200), scale=0.03))
@@ -106,7 +106,7 @@ def test_a_long_tool_loop_under_a_template_that_drops_thinking(workspace, model,
 
 
 @pytest.mark.parametrize("kind", ["hybrid", pytest.param("attention", marks=thorough)])
-@pytest.mark.by_build
+@pytest.mark.by_build(in_ci="b10012")
 def test_no_request_overwrites_a_conversation(workspace, model, kind, is_recent_build):
     client = start(workspace, model(kind), slots=2)
     talk, body = Talk(client, slack=64 * (not is_recent_build)), small_chat(scale=0.03)
@@ -162,7 +162,7 @@ def test_a_five_token_prompt_changes_no_later_answer(workspace, model, binary):
     assert distance(cold, top(start(workspace, model("hybrid"), slots=1))) < 0.02
 
 
-@pytest.mark.by_build
+@pytest.mark.by_build(in_ci="b10012")
 def test_a_long_prefill_reports_blocks_nobody_and_ends_with_its_client(workspace, model):
     client = start(workspace, model("attention"), slots=1, context="16k")
     talk, body = Talk(client), small_chat(scale=0.03)
@@ -197,7 +197,7 @@ def test_a_stream_is_pinged_through_a_long_prefill_and_another_request_is_not(wo
     assert plain.result().text.startswith("{")
 
 
-@pytest.mark.by_build
+@pytest.mark.by_build(in_ci="b11434")
 def test_replies_count_what_the_gateway_has_read(workspace, model):
     client = start(workspace, model("hybrid"))
 
@@ -279,7 +279,7 @@ def test_a_held_stream_is_pinged_and_a_late_error_takes_its_dialects_form(worksp
     assert late_error == client.http.post(ROUTES["chat"], json=pinged | {"messages": [3]}).json()["error"]
 
 
-@pytest.mark.by_build
+@pytest.mark.by_build(in_ci="b11434")
 def test_a_slot_is_free_when_the_server_is_done_with_it_and_no_sooner(workspace, model):
     client, tiny = start(workspace, model("attention"), slots=3), small_chat(scale=0.01)
     client.http.timeout = httpx.Timeout(20)

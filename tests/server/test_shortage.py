@@ -25,7 +25,7 @@ def goes_on(body):
     return with_turn(body, "Done.", "And now?")
 
 
-@pytest.mark.by_build
+@pytest.mark.by_build(in_ci="b11434")
 def test_a_full_disk_is_a_warning_and_loses_nothing_in_memory(workspace, model):
     with small_disk(workspace) as disk:
         started = workspace.json("start", workspace.profile(model("attention"), TEAM, gateway=True, slots=1))
@@ -64,6 +64,7 @@ def test_a_full_disk_stops_no_direct_server(workspace, model):
         assert workspace.json("stop")["state"] == workspace.json("status", expect=3)["state"] == "stopped"
 
 
+@pytest.mark.thorough
 def test_having_no_descriptor_at_all_ends_nothing(workspace, model):
     workspace.environment |= {"LLMHELPER_HANG_SECONDS": "1", "LLMHELPER_IDLE_SECONDS": "0.5"}
     started = workspace.json("start", workspace.profile(model("attention"), TEAM, gateway=True))
@@ -84,6 +85,7 @@ def test_having_no_descriptor_at_all_ends_nothing(workspace, model):
     assert starve(lambda: os.kill(started["pid"], signal.SIGKILL))["supervisor_pid"] == supervisor
 
 
+@pytest.mark.thorough
 def test_conversations_in_memory_take_no_descriptors(workspace, model):
     limit_descriptors(workspace, "-n", 256)
     started = workspace.json("start", workspace.profile(model("attention"), gateway=True, slots=1, context=512))
@@ -100,6 +102,7 @@ def test_conversations_in_memory_take_no_descriptors(workspace, model):
     assert later - descriptors < 10
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("gateway", [True, pytest.param(False, marks=pytest.mark.thorough)], ids=["gateway", "direct"])
 def test_a_named_save_outlasts_a_full_store_and_a_lowered_cap(workspace, model, gateway):
     workspace.environment["LLMHELPER_SNAPSHOT_LIMIT"] = "12MiB"

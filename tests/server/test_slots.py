@@ -26,7 +26,7 @@ class Conversation:
         return again
 
 
-@pytest.mark.by_build
+@pytest.mark.by_build(in_ci="b11434")
 def test_three_conversations_go_on_after_a_restart(workspace, model, is_recent_build):
     workspace.run("start", workspace.profile(model("attention"), [small_chat(person) for person in "ab"]))
     client = workspace.client()
@@ -108,6 +108,7 @@ def tasks_run(workspace):
     return (workspace.home / "servers/default/server.log").read_text().count("processing task")
 
 
+@pytest.mark.thorough
 @each_kind(usually="attention")
 def test_an_evicted_prefix_is_warmed_again_and_no_conversation_pays(workspace, model, kind):
     workspace.environment["LLMHELPER_IDLE_SECONDS"] = "1"

@@ -18,6 +18,7 @@ def assert_answers_warm(workspace, profile="team"):
     return status
 
 
+@pytest.mark.thorough
 @each_kind(usually="hybrid")
 def test_switching_back_restores(workspace, model, kind):
     first = workspace.profile(model(kind), [chat("a")], shared_until="# Rules of")

@@ -154,7 +154,8 @@ class Server:
             number = alike if is_alike else min(reversed(idle), key=lambda n: self.slots[n].used_at)
         task.slots = [number, *[n for n in idle if n != number][: task.children]]
         for child in task.slots[1:]:
-            self.slots[child] = Slot(task.tokens, max(0, len(task.tokens) - WINDOW), [], task.tenant)
+            first = self.slots[number].first_position if self.kind == "full window" else len(task.tokens) - WINDOW
+            self.slots[child] = Slot(task.tokens, max(0, first), [], task.tenant)
         for each in task.slots:
             self.slots[each].task = task
         return True
@@ -162,7 +163,12 @@ class Server:
     def _resume(self, slot, task):
         shared = slot.tokens.common(task.tokens) if task.reuses else 0
         past, is_hybrid = shared, self.kind == "hybrid"
-        if shared and self.kind != "attention":
+        if self.kind == "full window":  # it looks only for the first row that it keeps, and not for a window of them
+            past = shared if shared > slot.first_position else 0
+            self.wrong_answers += [task] * (
+                0 < slot.first_position < min(past, len(task.tokens) - 1) < slot.first_position + WINDOW
+            )
+        elif shared and self.kind != "attention":
             is_whole = shared == len(task.tokens) and self.build != "b9222"
             needed = max(0, shared - (0 if is_hybrid else WINDOW) - is_whole)
             if (len(slot.tokens) - 1 if is_hybrid else slot.first_position) >= needed:
@@ -193,12 +199,14 @@ class Server:
             self._resume(slot, task)
         start, length = len(slot.tokens), len(task.tokens)
         end = min(length, start + room)
-        if self.kind != "attention":
+        if self.kind in ("sliding", "hybrid"):
             starts = task.user_starts if self.build != "b9222" else ()
             end = min(each for each in (end, length - 4 - UBATCH, length - 4, *starts) if each > start)
             if start and (start in starts or length < end + UBATCH):
                 self._take_checkpoint(slot, task)
-        slot.tokens, slot.first_position = task.tokens.first(end), max(slot.first_position, end - WINDOW - UBATCH)
+        slot.tokens = task.tokens.first(end)
+        if self.kind != "full window":
+            slot.first_position = max(slot.first_position, end - WINDOW - UBATCH)
         task.read, self.tokens_read = task.read + end - start, self.tokens_read + end - start
         return end - start
 

@@ -18,7 +18,7 @@ MIB = 1 << 20
 def random_world(seed):
     rng = random.Random(seed)
     return World(
-        rng.choice(KINDS),
+        rng.choice([*KINDS, "full window"]),
         rng.choice(list(BUILDS)),
         rng.choice([1, 2, 4]),
         seed=seed,
@@ -29,6 +29,7 @@ def random_world(seed):
         checkpoints=rng.choice([2, 8, 32]),
         tokens_per_s=rng.choice([500, 4000]),
         sleep_after_s=rng.choice([0, 0, 3]),
+        shared_cells=rng.choice([0, 0, 0, 3000]),
     )
 
 

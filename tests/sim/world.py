@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from llmhelper.cache import protocol as p
 from llmhelper.cache.costs import Costs
 from llmhelper.cache.request import Goal, Request
-from llmhelper.cache.reuse import rule_for
+from llmhelper.cache.reuse import FullWindowRule, rule_for
 from llmhelper.cache.scheduler import Scheduler
 from llmhelper.cache.state import Settings
 from llmhelper.engine.managed.rendering import Renderer, request_for
@@ -55,9 +55,10 @@ class Client:
 
 class World:
     def __init__(self, kind="hybrid", build="b10012", slots=4, *, seed=0, template=None, limits=None, **options):
-        """`options` are `fault_rate`, `per_key` and the server's own."""
+        """`options` are `fault_rate`, `per_key`, `shared_cells` and the server's own."""
         self.clock, self.random, self.template = Clock(), random.Random(seed), template or Template()
         self.fault_rate, self.per_key = options.pop("fault_rate", 0), options.pop("per_key", False)
+        self.shared_cells = options.pop("shared_cells", 0)
         self._server_options = (kind, build, slots), options
         self.limits = limits or Limits(GIB, 20 * GIB, 100 * GIB)
         self.files, self.written, self.steps, self.clients = {}, 0, 0, []
@@ -69,13 +70,15 @@ class World:
         (kind, build, slots), options = self._server_options
         self.server = server = Server(self.clock, kind, build, slots, **options)
         gap, window = 64 if build == "b9222" else MIN_STEP, WINDOW if kind == "sliding" else 0
-        rule = rule_for(kind)(BUILDS[build], UBATCH, server.most_checkpoints, gap, window)
+        rule = (FullWindowRule if kind == "full window" else rule_for(kind))(
+            BUILDS[build], UBATCH, server.most_checkpoints, gap, window
+        )
         self.index = SnapshotIndex("identity", "", self.limits, rule.can_cut_back)
         self.index.written_today = self.written
         self.files = {place: file for place, file in self.files.items() if place[0] is Tier.DISK}
         for (_, key), file in self.files.items():
             self.index.add(snapshot_from(key, file["size"], file["note"]))
-        settings = Settings(slots, self.per_key, sleep_after_s=server.sleep_after_s)
+        settings = Settings(slots, self.per_key, sleep_after_s=server.sleep_after_s, shared_cells=self.shared_cells)
         self.scheduler = Scheduler(settings, rule, Costs(self.size_of, server.tokens_per_s), self.index)
         self.renderer, self.state = Renderer(self.template, 1 << 20, kind != "attention"), self.scheduler.state
         self.was_bypassed, self._timers = False, 0
@@ -323,7 +326,8 @@ class World:
         if not self.was_bypassed:  # a stranger at the server's own port is beyond the gateway's promises
             # A request whose slot could not be prepared meets the server's bugs as it would with no gateway.
             unprepared = {each.task for each in self.clients if each.request.has_failed}
-            assert set(self.server.wrong_answers) <= unprepared, "a stale checkpoint was used"
+            excused = set() if self.server.kind == "full window" else unprepared
+            assert set(self.server.wrong_answers) <= excused, "a stale checkpoint, or a part of a window, was used"
             assert set(self.server.aborts) <= unprepared, "the server was sent a prompt that aborts it"
             assert not (self.per_key and self.server.leaks), "one tenant has reused another's tokens"
 

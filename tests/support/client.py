@@ -118,7 +118,7 @@ def free_port():
 @contextlib.contextmanager
 def bare_server(binary, model, *flags, key=None):
     port = free_port()
-    command = [binary, "--model", model, "--host", "127.0.0.1", "--port", str(port), *flags]
+    command = [binary, "--model", model, "--host", "127.0.0.1", "--port", str(port), "--metrics", *flags]
     if threads := detect_host().cpu_limit:
         command += ["--threads", str(threads)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:

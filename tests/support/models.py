@@ -18,18 +18,18 @@ STATE, STATE_KEY_HEADS, STATE_VALUE_HEADS = 64, 2, 4
 WINDOW = 256
 
 _ARCHITECTURES = {"attention": "llama", "sliding": "gemma3", "hybrid": "qwen35"}
-_FFN = {
+FFN = {
     "ffn_gate": (FEED_FORWARD, EMBEDDING),
     "ffn_up": (FEED_FORWARD, EMBEDDING),
     "ffn_down": (EMBEDDING, FEED_FORWARD),
 }
-_ATTENTION = {
+ATTENTION = {
     "attn_q": (HEADS * HEAD, EMBEDDING),
     "attn_k": (KV_HEADS * HEAD, EMBEDDING),
     "attn_v": (KV_HEADS * HEAD, EMBEDDING),
     "attn_output": (EMBEDDING, HEADS * HEAD),
 }
-_QK_NORMS = {"attn_q_norm": HEAD, "attn_k_norm": HEAD}
+QK_NORMS = {"attn_q_norm": HEAD, "attn_k_norm": HEAD}
 
 
 def each_kind(usually):
@@ -42,30 +42,40 @@ def write_model(path, kind, tokenizer, seed=0, **writer_options):
     writer = gguf.GGUFWriter(path, _ARCHITECTURES[kind], **writer_options)
     rng = np.random.default_rng(seed)
 
-    def add(prefix, matrices, norms):
-        for name, (rows, columns) in matrices.items():
-            writer.add_tensor(f"{prefix}{name}.weight", rng.normal(0, columns**-0.5, (rows, columns)).astype("f2"))
-        for name, size in norms.items():
-            writer.add_tensor(f"{prefix}{name}.weight", np.ones(size, "f4"))
+    describe(writer, kind)
+    add_ends(writer, rng, tokenizer)
+    add_layers(writer, rng, kind)
+    finish(writer)
 
-    _describe(writer, kind)
+
+def add_weights(writer, rng, prefix, matrices, norms):
+    for name, shape in matrices.items():
+        writer.add_tensor(f"{prefix}{name}.weight", rng.normal(0, shape[-1] ** -0.5, shape).astype("f2"))
+    for name, size in norms.items():
+        writer.add_tensor(f"{prefix}{name}.weight", np.ones(size, "f4"))
+
+
+def add_ends(writer, rng, tokenizer, embedding=EMBEDDING, norm="output_norm"):
+    """The tokenizer, the embedding and the output."""
     add_tokenizer(writer, tokenizer)
     tokens = vocabulary(tokenizer)
-    add("", {"token_embd": (len(tokens), EMBEDDING)}, {"output_norm": EMBEDDING})
+    add_weights(writer, rng, "", {"token_embd": (len(tokens), embedding)}, {norm: embedding})
     # Only plain words score: the server answers 500 when a reply is not valid UTF-8.
     plain = np.array([bool(re.fullmatch("\u0120[a-z]+", token)) for token in tokens])
-    scores = rng.normal(0, EMBEDDING**-0.5, (len(tokens), EMBEDDING)) * plain[:, None]
+    scores = rng.normal(0, embedding**-0.5, (len(tokens), embedding)) * plain[:, None]
     writer.add_tensor("output.weight", scores.astype("f2"))
-    for layer in range(LAYERS):
+
+
+def add_layers(writer, rng, kind, count=LAYERS):
+    for layer in range(count):
         block = f"blk.{layer}."
-        add(block, *_layer(kind, layer))
+        add_weights(writer, rng, block, *layer_of(kind, layer))
         if kind == "hybrid" and layer % 4 != 3:
             channels = STATE * (2 * STATE_KEY_HEADS + STATE_VALUE_HEADS)
             writer.add_tensor(block + "ssm_conv1d.weight", rng.normal(0, 0.5, (channels, 4)).astype("f4"))
             writer.add_tensor(block + "ssm_dt.bias", np.zeros(STATE_VALUE_HEADS, "f4"))
             # Slow decay, so that a wrong recurrent state still shows in the output much later.
             writer.add_tensor(block + "ssm_a", np.full(STATE_VALUE_HEADS, -0.001, "f4"))
-    finish(writer)
 
 
 def damaged_copy(model, path):
@@ -87,8 +97,8 @@ def write_adapter(path, seed):
     finish(writer)
 
 
-def _describe(writer, kind):
-    writer.add_block_count(LAYERS)
+def describe(writer, kind, layers=LAYERS):
+    writer.add_block_count(layers)
     writer.add_context_length(32768)
     writer.add_embedding_length(EMBEDDING)
     writer.add_feed_forward_length(FEED_FORWARD)
@@ -111,15 +121,15 @@ def _describe(writer, kind):
         writer.add_uint32("qwen35.full_attention_interval", 4)
 
 
-def _layer(kind, layer):
+def layer_of(kind, layer):
     """The matrices and norms of one layer."""
     if kind == "attention":
-        return _ATTENTION | _FFN, {"attn_norm": EMBEDDING, "ffn_norm": EMBEDDING}
+        return ATTENTION | FFN, {"attn_norm": EMBEDDING, "ffn_norm": EMBEDDING}
     norms = {"attn_norm": EMBEDDING, "post_attention_norm": EMBEDDING}
     if kind == "sliding":
-        return _ATTENTION | _FFN, norms | {"ffn_norm": EMBEDDING, "post_ffw_norm": EMBEDDING} | _QK_NORMS
+        return ATTENTION | FFN, norms | {"ffn_norm": EMBEDDING, "post_ffw_norm": EMBEDDING} | QK_NORMS
     if layer % 4 == 3:
-        return _ATTENTION | {"attn_q": (2 * HEADS * HEAD, EMBEDDING)} | _FFN, norms | _QK_NORMS
+        return ATTENTION | {"attn_q": (2 * HEADS * HEAD, EMBEDDING)} | FFN, norms | QK_NORMS
     inner = STATE * STATE_VALUE_HEADS
     recurrent = {
         "attn_qkv": (inner + 2 * STATE * STATE_KEY_HEADS, EMBEDDING),
@@ -128,4 +138,4 @@ def _layer(kind, layer):
         "ssm_alpha": (STATE_VALUE_HEADS, EMBEDDING),
         "ssm_beta": (STATE_VALUE_HEADS, EMBEDDING),
     }
-    return recurrent | _FFN, norms | {"ssm_norm": STATE}
+    return recurrent | FFN, norms | {"ssm_norm": STATE}

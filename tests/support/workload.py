@@ -62,7 +62,7 @@ def in_dialect(dialect, body):
     if dialect == "messages":
         return {
             "system": [{"type": "text", "text": system["content"], "cache_control": {"type": "ephemeral"}}],
-            "messages": [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns],
+            "messages": [turn | {"content": _blocks(dialect, turn["content"])} for turn in turns],
             "tools": [
                 {"name": each["name"], "description": each["description"], "input_schema": each["parameters"]}
                 for each in functions
@@ -73,13 +73,26 @@ def in_dialect(dialect, body):
         return {
             "instructions": system["content"],
             "input": [
-                {"type": "message", "role": turn["role"], "content": [{"type": "input_text", "text": turn["content"]}]}
+                {"type": "message", "role": turn["role"], "content": _blocks(dialect, turn["content"])}
                 for turn in turns
             ],
             "tools": [{"type": "function", **each} for each in functions] + [{"type": "web_search"}],
             "max_output_tokens": body["max_tokens"],
         }
     return body
+
+
+def _blocks(dialect, content):
+    blocks = []
+    for part in [{"text": content}] if isinstance(content, str) else content:
+        if "text" in part:
+            blocks.append({"type": "text" if dialect == "messages" else "input_text", "text": part["text"]})
+        elif dialect == "messages":
+            data = part["image_url"]["url"].partition(",")[2]
+            blocks.append({"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}})
+        else:
+            blocks.append({"type": "input_image", "image_url": part["image_url"]["url"]})
+    return blocks
 
 
 def with_tool(body, at, name="find_tools"):
@@ -91,6 +104,13 @@ def with_tool(body, at, name="find_tools"):
 def with_turn(body, answer, question):
     turn = [{"role": "assistant", "content": answer}, {"role": "user", "content": question}]
     return body | {"messages": body["messages"] + turn}
+
+
+def with_picture(body, url):
+    """The same chat, with an image at the start of its last message."""
+    *earlier, last = body["messages"]
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": last["content"]}]
+    return body | {"messages": [*earlier, last | {"content": content}]}
 
 
 def agent_turns(dialect, body=None, result="def main(): pass"):

@@ -100,6 +100,7 @@ async def test_an_operator_watches_switches_and_stops(workspace, server, model, 
     workspace.run("status", expect=3)
 
 
+@pytest.mark.thorough
 async def test_a_server_sleeps_while_it_is_watched(workspace, server, model):
     profile = workspace.profile(model("attention"), metrics_port=free_port(), args=["--sleep-idle-seconds", "3"])
     url = workspace.json("start", profile)["metrics_url"]

@@ -20,11 +20,13 @@ from llmhelper.gateway.paths import read_path
 from llmhelper.gateway.screening import screen
 from llmhelper.models.model import read_model
 from llmhelper.models.smollm2 import finish
+from llmhelper.server.appendices import drop_appendices
 from llmhelper.server.keys import read_key_file
 from llmhelper.server.log import ServerLog
 from llmhelper.server.redaction import Redactor
 from llmhelper.server.slot_file import tokens_in
 from llmhelper.server.window import make_reusable
+from tests.support.stand_in import UNKNOWN_APPENDIX, checkpoints, draft_state
 
 MIB = 1 << 20
 CHAT = "/v1/chat/completions"
@@ -102,6 +104,30 @@ def test_slot_files(file, content):
 
     assert 4 * len(tokens) <= len(content)
     assert is_reusable or path.read_bytes() == content
+
+
+APPENDED = checkpoints(2, 5) + draft_state(5)
+
+
+@pytest.mark.parametrize("rows", [0, MIB - 3, MIB])
+@pytest.mark.parametrize("after", [b"", UNKNOWN_APPENDIX])
+def test_the_known_appendices_are_dropped_wherever_they_lie(file, rows, after):
+    path = file(bytes(rows) + APPENDED + after)
+
+    assert drop_appendices(path) == len(APPENDED)
+    assert path.read_bytes() == bytes(rows) + after
+
+
+@many
+@given(damaged(slot_file() + APPENDED))
+@example(b"SCKP\1\0\0\0\xff\xff\xff\xff")
+def test_appendices(file, content):
+    path = file(content)
+
+    with bounded():
+        dropped = drop_appendices(path)
+
+    assert len(path.read_bytes()) == len(content) - dropped
 
 
 @pytest.fixture(scope="module")

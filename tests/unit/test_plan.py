@@ -270,6 +270,30 @@ def test_a_projector_and_a_draft_model_count(plan):
     assert more.buffers_mib > alone.buffers_mib
 
 
+def test_an_mtp_head_and_the_states_that_it_drafts_count(plan):
+    model = model_of(5, shape("qwen35", block_count=49, nextn_predict_layers=1, **_STATE, **_HEADS))
+    alone, more = (plan(host(100), model, args=args).memory for args in ([], "--spec-type ngram-mod,draft-mtp"))
+
+    head, states = 4 * 32768 * 2048, 4 * 3 * model.shape.state_bytes
+    assert more.kv_mib - alone.kv_mib == pytest.approx((head + states) / MIB, abs=1)
+
+
+def test_k_and_v_may_differ(plan):
+    planned = plan(host(100), kv_type="f16/q8_0")
+
+    assert (flag(planned, "--cache-type-k"), flag(planned, "--cache-type-v")) == ("f16", "q8_0")
+    assert planned.memory.kv_mib == 8192 + 8192 * 34 // 64
+
+
+def test_a_window_beside_a_state_is_kept_whole_for_the_gateway_if_that_fits(plan):
+    keys = {"attention__head_count_kv": [0, 8] * 16, "shortconv__l_cache": 3, "attention__sliding_window": 512}
+    model, settings = model_of(1, shape("lfm2", **keys)), {"context": "128k", "slots": 1}
+
+    assert "--swa-full" in plan(host(100), model, gateway=True, **settings).command
+    assert "--swa-full" not in plan(host(6), model, gateway=True, **settings).command
+    assert "--swa-full" not in plan(host(100), model, **settings).command
+
+
 def test_llama_cpps_own_figures_overrule_the_header(plan):
     asked = []
 
@@ -329,6 +353,7 @@ def test_a_setting_takes_the_flag_that_the_build_has(plan, name):
 
 
 MAMBA = {"ssm__conv_kernel": 4, "ssm__inner_size": 256, "ssm__state_size": 16}
+INDEXED = {"attention__indexer__key_length": 128}
 LATENT = {"attention__head_count_kv": 1, "attention__key_length": 576, "attention__value_length": 512}
 
 
@@ -348,6 +373,15 @@ LATENT = {"attention__head_count_kv": 1, "attention__key_length": 576, "attentio
         ),
         (shape("jamba", attention__head_count_kv=[0, 8] * 16, **MAMBA), "hybrid", 16 * 4096, 16 * 256 * 19 * 4),
         (shape("falcon-h1", **MAMBA), "hybrid", 131_072, 32 * 256 * 19 * 4),
+        (shape("minimax-01"), "hybrid", 4 * 4096, 28 * 32 * 128 * 128 * 4),
+        (shape("glm-dsa", **INDEXED, attention__key_length_mla=192, **LATENT), "attention", 32 * (576 + 128) * 2, 0),
+        (
+            shape("glm-dsa", **INDEXED, attention__indexer__types=[1, 0] * 16, attention__key_length_mla=192, **LATENT),
+            "attention",
+            32 * (576 + 64) * 2,
+            0,
+        ),
+        (shape("minimax-m3", **INDEXED, leading_dense_block_count=2), "attention", 131_072 + 30 * 256 * 2, 0),
     ],
 )
 def test_shapes(model_shape, kind, token_bytes, state_bytes):

@@ -46,6 +46,12 @@ def load(tmp_path_factory):
         ("memory: 50%", MemoryShare(fraction=0.5)),
         ("memory: 24GiB", MemoryShare(size=24 * GIB)),
         ("kv_type: Q8_0", "q8_0"),
+        ("kv_type: q8_0 / Q4_0", "q8_0/q4_0"),
+        ("kv_type: q8_0/q8_0", "q8_0"),
+        ("projector: Auto", "auto"),
+        ("projector: none", None),
+        ("draft: MTP", "mtp"),
+        ("draft: hf:o/r:Q8_0", HubModel("o/r", "Q8_0")),
         ("gateway: off", False),
         ("build: 9222", "b9222"),
         ("host: '[::1]'", "::1"),
@@ -91,6 +97,10 @@ def test_hub_models(load):
         ("memory: 150%", "50%"),
         ("cache_ram: -1", "auto"),
         ("kv_type: q8", "Did you mean q8_0?"),
+        ("kv_type: q8_0/", "as in q8_0/q4_0"),
+        ("kv_type: f16/f16/f16", "as in q8_0/q4_0"),
+        ("projector: yes", "Write auto, a path"),
+        ("draft: auto", "Write mtp, a path"),
         ("host: http://localhost:80", "not an address"),
         ("args: [-c, 4096]", "`context`"),
         ("args: --ctx_size=4096", "`context`"),
@@ -162,7 +172,7 @@ def test_the_profiles_commands(offline_workspace):
     assert made["settings"]["model"] == str(offline_workspace.folder / "my: model.gguf")
     listed = as_json("profiles", "list")
     assert [each["name"] for each in listed if not each["shipped"]] == ["demo"]
-    assert [each["error"] for each in listed] == [None] * 8
+    assert [each["error"] for each in listed] == [None] * 9
     assert "yours" in run("profiles").stdout
     assert "exists already" in run("profiles", "new", "demo", expect=2).stderr
     assert "is not a file" in run("profiles", "check", "demo", expect=2).stderr

@@ -16,6 +16,7 @@ from llmhelper.progress import silent
 from llmhelper.snapshots.identity import identify
 from llmhelper.snapshots.store import SnapshotStore
 from llmhelper.snapshots.transfer import SlotTransfer
+from llmhelper.status import SelfTest
 
 
 @pytest.fixture
@@ -86,7 +87,8 @@ def test_a_bad_save_never_replaces_a_good_file(store, tmp_path, content, claimed
             (tmp_path / "exchange" / name).write_bytes(content)
             return 2, claimed
 
-        return SlotTransfer(SimpleNamespace(save_slot=save_slot), store, tmp_path / "exchange", "x").save(0, (1, 2))
+        api = SimpleNamespace(save_slot=save_slot)
+        return SlotTransfer(api, store, tmp_path / "exchange", "x", SelfTest("")).save(0, (1, 2))
 
     assert save(slot_file(1, 2), 25)
     assert not save(content, claimed)
@@ -106,12 +108,13 @@ def test_the_key_follows_all_that_shapes_a_snapshot(offline_workspace):
     def key(build=build, context=4096, slots=4, inherited=(), **settings):
         profile = load_profile(offline_workspace.profile("shard1", **base | settings))
         model = Model((files["shard1"], files["shard2"]), 0, None, None)
-        plan = SimpleNamespace(context=context, slots=slots)
+        plan = SimpleNamespace(context=context, slots=slots, footprint=SimpleNamespace(swa_full=False))
         return identify(
             profile, replace(build, environment=dict(inherited)), model, plan, folder / "memos", silent
         ).digest
 
     assert key() == key(port=1, cache_ram=5, threads=1, inherited={"TERM": "dumb"})
+    assert key() == key(args=["--temp", "-1", "--alias", "library", *base["args"], "--no-jinja", "-v"])
     keys = [
         key(),
         key(build=replace(build, version="version: 2")),

@@ -4,14 +4,14 @@ import contextlib
 import secrets
 import time
 
-from llmhelper.digests import digest_of
 from llmhelper.engine.direct.cache import DirectCache
 from llmhelper.engine.direct.slot import Slot, SlotTakenError
+from llmhelper.engine.served import NoSnapshotsError
 from llmhelper.errors import LlmhelperError
 from llmhelper.progress import Progress
 from llmhelper.prompts.cuts import Prefix
 from llmhelper.prompts.sequence import Tokens
-from llmhelper.snapshots.saves import Outcome, Save, SavedSlot, Saves
+from llmhelper.snapshots.saves import Outcome, Save, SavedSlot, Saves, automatic_name
 from llmhelper.snapshots.store import CONVERSATION_MARK, NAMED_MARK
 from llmhelper.snapshots.transfer import NotSavedError, SlotTransfer
 from llmhelper.units import MIB
@@ -23,10 +23,6 @@ class Conversations:
     def __init__(self, cache: DirectCache, server: str, profile: str) -> None:
         self._cache, self._server, self._profile = cache, server, profile
         self._saves = Saves(cache.setup.store)
-
-    def automatic_name(self, snapshots: SlotTransfer) -> str:
-        """The name of the save for the next start. Each server and model has one, so switching back finds it."""
-        return f"auto-{self._server[:40]}-{digest_of([self._server, snapshots.identity])[:8]}"
 
     def save(self, name: str | None, progress: Progress) -> list[Outcome]:
         """Save the slots, by name or for the next start. If one cannot be saved, an earlier save stays."""
@@ -45,7 +41,7 @@ class Conversations:
                 outcomes.append(Outcome(saved[-1].tokens, True, "saved"))
             except NotSavedError as error:
                 outcomes.append(Outcome(state.tokens or 0, False, f"not saved: {error}"))
-        kind, chosen = cache.plan.footprint.shape.kind, name or self.automatic_name(snapshots)
+        kind, chosen = cache.plan.footprint.shape.kind, name or automatic_name(self._server, snapshots.identity)
         save = Save(chosen, self._server, self._profile, kind, snapshots.identity, not name, tuple(saved), time.time())
         if name and len(saved) < len(states) and self._saves.find(name):
             for slot in saved:
@@ -58,8 +54,13 @@ class Conversations:
 
     def returning(self, name: str | None, prefixes: list[Prefix]) -> "Return":
         """The conversations of a named save, or with no name those saved for this start, ready to be restored."""
-        snapshots = self._cache.snapshots_of_chats()
-        slots = self._saves.slots_of(name or self.automatic_name(snapshots), snapshots.identity)
+        try:
+            snapshots = self._cache.snapshots_of_chats()
+        except NoSnapshotsError:
+            if name:  # that it belongs to another model is the more useful news
+                self._saves.slots_of(name, self._cache.digest())
+            raise
+        slots = self._saves.slots_of(name or automatic_name(self._server, snapshots.identity), snapshots.identity)
         return Return(self._cache, snapshots, slots, prefixes)
 
 

@@ -56,7 +56,7 @@ class Rewarmer:
             if attempt.refusal is None and prefix.name in pushed_out:
                 self._recall(attempt, found.prefixes, is_quiet)
             if not (attempt.hit or attempt.refusal) and is_quiet() and (slot := self._vacate(found.prefixes)):
-                placer = placer or Placer(cache, cache.snapshots_if_any([]), progress)
+                placer = placer or Placer(cache, cache.snapshots_if_any(), progress)
                 self._warm(attempt, placer, slot)
                 # A proof that missed has overwritten a slot that lacked the checkpoint, and would draw the next too.
                 if not (attempt.hit or attempt.refusal) and is_quiet() and (decoy := cache.slots.last_used()):

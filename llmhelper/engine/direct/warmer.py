@@ -25,7 +25,7 @@ class DirectWarmer(Warmer):
 
     def warm(self, found: Found, progress: Progress) -> Warming:
         attempts, warnings = list(map(self.attempt, found.prefixes)), list(found.warnings)
-        snapshots = self._cache.snapshots_if_any(warnings) if attempts else None
+        snapshots = self._cache.snapshots_if_any() if attempts else None
         placer = Placer(self._cache, snapshots, progress)
         if attempts:
             self._place_all(placer, _live(attempts))

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from llmhelper.cache import protocol
 from llmhelper.cache.protocol import Action, Event, FindCuts, Render, SlotAction
-from llmhelper.cache.request import Cut, Request
+from llmhelper.cache.request import Cut, Goal, Request
 from llmhelper.cache.scheduler import Scheduler
 from llmhelper.engine.managed.rendering import Renderer
 from llmhelper.engine.managed.slot_actions import SlotActions
@@ -69,6 +69,8 @@ class Executor:
         self._timer: asyncio.TimerHandle | None = None
         self._epoch = time.time() - time.monotonic()
         self.is_closed = False
+        self.refuses_to_warm: str | None = None
+        """The reason, while there is one."""
 
     def now(self) -> float:
         """The wall clock as it was at the start, never stepping since: snapshots' times outlive this process."""
@@ -95,12 +97,26 @@ class Executor:
         if not self.is_closed:
             self.loop.call_soon_threadsafe(self.tell, event)
 
-    def run(self, request: Request, on_progress: Callable[[float], None] = lambda fraction: None) -> Request:
-        """Schedule a request of llmhelper's own, and block until it has ended."""
+    def run(
+        self,
+        request: Request,
+        on_progress: Callable[[float], None] = lambda fraction: None,
+        limit_s: float | None = None,
+    ) -> Request:
+        """Schedule a request of llmhelper's own, and block until it has ended. After `limit_s` it is withdrawn."""
+
+        def arrive() -> None:
+            if self.refuses_to_warm and request.goal is not Goal.SAVE_ALL:
+                caller.outcome.set_exception(LlmhelperError(self.refuses_to_warm))
+                return
+            self.tell(protocol.Arrived(request))
+            if limit_s is not None:
+                self.loop.call_later(limit_s, self.tell, protocol.Withdrawn(request))
+
         news = queue.SimpleQueue[float | None]()  # `on_progress` may block, so it is called on this thread
         request.payload = caller = Caller(on_progress=lambda total, cached, processed: news.put(processed / total))
         caller.outcome.add_done_callback(lambda _: news.put(None))
-        self.loop.call_soon_threadsafe(self.tell, protocol.Arrived(request))
+        self.loop.call_soon_threadsafe(arrive)
         while (fraction := news.get()) is not None:
             on_progress(fraction)
         caller.outcome.result()

@@ -4,22 +4,25 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 
 from llmhelper.builds.abilities import CHECKPOINT_LEAD
 from llmhelper.cache.costs import Costs
 from llmhelper.cache.cuts import GUESSING_SHARE, worth_cutting
 from llmhelper.cache.protocol import Arrived, Bypassed, End, Finished, Send, Withdrawn
 from llmhelper.cache.request import RenderedPrompt
-from llmhelper.cache.reuse import rule_for
+from llmhelper.cache.reuse import FullWindowRule, ReuseRule, rule_for
 from llmhelper.cache.scheduler import Scheduler
 from llmhelper.cache.state import Settings
 from llmhelper.digests import digest_of
+from llmhelper.engine.managed.adapters import Adapters
 from llmhelper.engine.managed.executor import Caller, Executor, ServerGoneError
 from llmhelper.engine.managed.lease import Lease, SlotLease
 from llmhelper.engine.managed.rendering import Renderer, request_for
 from llmhelper.engine.managed.slot_actions import SlotActions
 from llmhelper.engine.served import ServedCache
 from llmhelper.progress import Progress
+from llmhelper.prompts.image_tokens import ImageTokenizer
 from llmhelper.prompts.prompt import Prompt
 from llmhelper.prompts.request import ClientRequest
 from llmhelper.prompts.sequence import TokenSequence
@@ -42,21 +45,22 @@ class CacheManager:
         ledger: Ledger,
         settings: Settings,
     ) -> None:
-        plan, setup, shape = cache.plan, cache.setup, cache.plan.footprint.shape
+        plan, setup = cache.plan, cache.setup
         self._api, self._ledger, self._settings, self.transfer = cache.api, ledger, settings, transfer
         limits = Limits(plan.memory.cache_ram_mib * MIB, setup.store.limit, setup.daily_writes)
         self.tiers = Tiers(transfer, setup.store, limits.memory, limits.daily_writes)
-        rule = rule_for(shape.kind)(
-            plan.abilities, plan.footprint.ubatch, plan.checkpoints, plan.checkpoint_gap, shape.window
-        )
+        rule = _rule_of(cache)
         self.index = SnapshotIndex(transfer.identity, self.tiers.key_prefix, limits, rule.can_cut_back)
         self.index.written_today = self.tiers.budget.used()
-        for snapshot in self.tiers.stored():
+        for snapshot in self.tiers.stored(self.tiers.key_prefix):
             self.index.add(snapshot)
         costs = Costs(lambda tokens: plan.footprint.entry_bytes(tokens, checkpoints=0), cache.read_speed())
-        self._renderer = Renderer(cache.api, plan.context, cache.needs_checkpoints)
-        scheduler, slots = Scheduler(settings, rule, costs, self.index), SlotActions(cache.api, transfer, self.tiers)
+        images = ImageTokenizer(cache.api) if setup.self_test and setup.self_test.restores_images else None
+        self._renderer = Renderer(cache.api, plan.longest_prompt, cache.needs_checkpoints, images)
+        scheduler = Scheduler(settings, rule, costs, self.index)
+        slots = SlotActions(cache.api, transfer, self.tiers, images)
         self.executor = Executor(loop, scheduler, self._renderer, slots, self.tiers)
+        self.adapters = Adapters(cache.api, self.executor)
         self._noted_hits: dict[str, int] = {each.key: each.hits for each in self.index.snapshots}
         self._has_ended = False
         ledger.on_unexpected = lambda slot, began_at: self.executor.post(Bypassed(slot, self.executor.at(began_at)))
@@ -82,6 +86,8 @@ class CacheManager:
 
         `on_broken_off` hears whether the request had been rendered, if the server breaks off while it works for it.
         """
+        await self.adapters.settled()
+        client = replace(client, is_cacheable=False) if self.adapters.are_rescaled else client
         request = request_for(client, digest_of(key)[:32] if self._settings.per_key else SHARED, peer)
         request.payload = caller = Caller(client, on_progress, lambda: on_broken_off(request.prompt is not None))
         self.executor.tell(Arrived(request))
@@ -173,6 +179,15 @@ class CacheManager:
         for snapshot in (each for each in hits if hits[each] != self._noted_hits.get(each.key, 0)):
             self.tiers.write_note(snapshot)
         self._noted_hits = {each.key: count for each, count in hits.items()}
+
+
+def _rule_of(cache: ServedCache) -> ReuseRule:
+    """The rule that the self-test has borne out, which need not be the one that the model's header suggests."""
+    plan, test, shape = cache.plan, cache.setup.self_test, cache.plan.footprint.shape
+    kind = ("sliding" if shape.kind == "sliding" else "hybrid") if cache.needs_checkpoints else "attention"
+    rule = FullWindowRule if cache.setup.cuts_back_blindly else rule_for(kind)
+    window = shape.window if test and test.needs_window_cell else 0
+    return rule(plan.abilities, plan.footprint.ubatch, plan.checkpoints, plan.checkpoint_gap, window)
 
 
 async def _result_of(outcome: Future[Send | End]) -> Send | End:

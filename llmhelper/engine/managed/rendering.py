@@ -1,17 +1,25 @@
 """What the scheduler needs to know of a client's prompt, asked of the server. Each method blocks."""
 
+from dataclasses import replace
+
 from llmhelper.builds.abilities import CHECKPOINT_LEAD
 from llmhelper.cache.costs import LEAST_GAIN
 from llmhelper.cache.protocol import FindCuts
 from llmhelper.cache.request import EVERY_SLOT, Cut, RenderedPrompt, Request
 from llmhelper.diagnose.misses import RecentPrompts
 from llmhelper.prompts import branch_points
-from llmhelper.prompts.prompt import Prompt, opening_length
+from llmhelper.prompts.image_tokens import ImageSource, ImageTokenizer
+from llmhelper.prompts.images import Image
+from llmhelper.prompts.prompt import Prompt, Tokenizer, opening_length
 from llmhelper.prompts.request import ClientRequest
 from llmhelper.prompts.routes import BATCHES, COMPLETIONS
-from llmhelper.prompts.sequence import TokenSequence
+from llmhelper.prompts.sequence import IMAGE_TOKEN, TokenSequence
 from llmhelper.prompts.traits import TemplateProbe
 from llmhelper.server.api import ServerApi
+from llmhelper.units import MIB
+
+# Of base64, through the server's JSON parser and its image decoder, on one slow core.
+_DECODED_BYTES_PER_S = 16 * MIB
 
 
 def request_for(client: ClientRequest, tenant: str, peer: str) -> Request:
@@ -22,29 +30,50 @@ def request_for(client: ClientRequest, tenant: str, peer: str) -> Request:
         can_render=client.is_cacheable,
         can_name_slot=client.can_name_slot,
         width=client.choices or EVERY_SLOT,
-        affinity=f"{client.route} {peer}" if client.route == "/infill" or not client.is_parsed else "",
+        affinity=f"{client.route} {peer}" if client.route == "/infill" or not client.is_parsed else client.lineage,
         generates=not BATCHES.fullmatch(client.route),
     )
 
 
+def _with_images(prompt: RenderedPrompt, chat: Prompt, images: tuple[Image, ...]) -> RenderedPrompt:
+    return replace(
+        prompt,
+        source=ImageSource(chat.text, images, prompt.tokens),
+        first_image=next(at for at, token in enumerate(chat.tokens) if token <= IMAGE_TOKEN),
+        resend_s=sum(len(each.data) for each in images) / _DECODED_BYTES_PER_S,
+    )
+
+
 class Renderer:
-    def __init__(self, api: ServerApi, context: int, needs_checkpoints: bool) -> None:
-        self._api, self._context, self._needs_checkpoints = api, context, needs_checkpoints
-        self._template, self._recent = TemplateProbe(api), RecentPrompts(api)
+    def __init__(
+        self, api: ServerApi, context: int, needs_checkpoints: bool, images: ImageTokenizer | None = None
+    ) -> None:
+        """Without `images`, a chat that has any is not cached."""
+        self._server, self._context, self._needs_checkpoints, self._images = api, context, needs_checkpoints, images
+        self._api: Tokenizer = images or api
+        self._template, self._recent = TemplateProbe(api), RecentPrompts(self._api)
 
     def render(self, request: ClientRequest, tenant: str) -> RenderedPrompt | None:
         """A request's tokens, or None if they cannot be cached."""
         api, chat = self._api, None
+        if request.images and not self._images:
+            return None
         if request.route in COMPLETIONS:
             given = request.parse()["prompt"]
             rendered = RenderedPrompt(TokenSequence.of(api.tokenize(given) if isinstance(given, str) else given))
         elif request.outline:
+            if self._images:
+                self._images.measure(request.images)
             chat = Prompt.of(api, request.parse())
             traits, tokens = self._template.traits_for(chat.chat), TokenSequence.of(chat.tokens)
             question = branch_points.last_question(api, chat.chat, chat.text, tokens) if self._needs_checkpoints else 0
             rendered = RenderedPrompt(tokens, traits.tail, question, traits.drops_thinking)
+            rendered = _with_images(rendered, chat, request.images) if request.images else rendered
         else:
-            tokens = TokenSequence.of(api.tokenize(api.render(request.body)))
+            text = self._server.render(request.body)
+            if self._images and self._images.has_marker(text):
+                return None
+            tokens = TokenSequence.of(api.tokenize(text))
             rendered = RenderedPrompt(tokens, self._template.traits_for({}).tail)
         if not CHECKPOINT_LEAD < len(rendered.tokens) < self._context:
             return None

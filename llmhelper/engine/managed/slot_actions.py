@@ -20,8 +20,11 @@ from llmhelper.cache.protocol import (
 )
 from llmhelper.errors import LlmhelperError
 from llmhelper.logs import kind_of
+from llmhelper.prompts.image_tokens import ImageSource, ImageTokenizer
+from llmhelper.prompts.sequence import IMAGE_TOKEN
 from llmhelper.server.api import BrokenOffError, RefusedError, ServerApi
-from llmhelper.server.slot_file import starts_with
+from llmhelper.server.slot_file import starts_with, tokens_in
+from llmhelper.server.usage import Usage
 from llmhelper.snapshots.tiers import Tiers
 from llmhelper.snapshots.transfer import NotNowError, NotSavedError, SlotTransfer
 
@@ -29,8 +32,8 @@ _log = logging.getLogger(__name__)
 
 
 class SlotActions:
-    def __init__(self, api: ServerApi, transfer: SlotTransfer, tiers: Tiers) -> None:
-        self._api, self._transfer, self._tiers = api, transfer, tiers
+    def __init__(self, api: ServerApi, transfer: SlotTransfer, tiers: Tiers, images: ImageTokenizer | None) -> None:
+        self._api, self._transfer, self._tiers, self._images = api, transfer, tiers, images
 
     def perform(self, action: SlotAction) -> tuple[SlotResult, Exception | None]:
         """The action's result, and the error behind a failure. It raises nothing."""
@@ -51,7 +54,8 @@ class SlotActions:
     def _perform(self, action: SlotAction, began: float) -> SlotResult:
         match action:
             case Prefill():
-                usage = self._api.prefill(action.tokens.tokens, action.slot)[1]
+                if not (usage := self._prefill(action)):
+                    return Failed(action, Fault.FILE)
                 return Prefilled(action, usage.reused, usage.read, time.perf_counter() - began)
             case Save():
                 return Saved(action, self._save(action), time.perf_counter() - began)
@@ -64,9 +68,26 @@ class SlotActions:
                 self._api.erase_slot(action.slot)
                 return Erased(action)
 
+    def _prefill(self, action: Prefill) -> Usage | None:
+        """None if no text comes to these tokens."""
+        if not (self._images and isinstance(action.source, ImageSource) and action.tokens.has_images):
+            return self._api.prefill(action.tokens.tokens, action.slot)[1]
+        if not (start := self._images.start_of(action.source, len(action.tokens), is_exact=action.is_cutback)):
+            return None
+        usage = self._api.prefill(start[0], action.slot)[1]
+        if usage.prompt != start[1]:
+            raise RefusedError(200, "its images take other tokens than they did alone")
+        return usage
+
     def _save(self, action: Save) -> int:
         def holds_its_tokens(file: Path) -> bool:
             tokens = action.snapshot.tokens.tokens
+            if action.snapshot.tokens.has_images:  # the server compares their digests itself
+                held = tokens_in(file)
+                is_as_long = len(held) == len(tokens) or (len(held) > len(tokens) and not action.is_exact)
+                return is_as_long and all(
+                    ours <= IMAGE_TOKEN or ours == theirs for ours, theirs in zip(tokens, held, strict=False)
+                )
             return starts_with(file, (len(tokens), *tokens) if action.is_exact else tokens)
 
         with self._transfer.saved(action.slot, holds_its_tokens) as (file, _):

@@ -48,16 +48,20 @@ class ManagedWarmer(Warmer):
         statuses = [self.report(attempt, prefix_count=1) for attempt in attempts]
         return Warming(found, statuses + found.unusable + self.clients_prefixes(), found.warnings)
 
-    def warm_clients_prefixes(self, progress: Progress) -> None:
+    def warm_clients_prefixes(self, reread: list[Snapshot], progress: Progress) -> None:
         """At a start: measure the most valuable of the prefixes that clients have sent, which leaves each in a slot."""
         now, chosen = self._executor.now(), list[Snapshot]()
         for snapshot in sorted(self._index.snapshots, key=lambda each: (-each.value(now), -len(each.tokens))):
             is_wanted = snapshot.kind == "prefix" and snapshot.tenant != PUBLIC and len(chosen) < self._plan.slots
-            if is_wanted and snapshot in leaves([snapshot, *chosen, *self._from_files]):
+            if (
+                is_wanted
+                and not snapshot.tokens.has_images
+                and snapshot in leaves([snapshot, *chosen, *self._from_files])
+            ):
                 chosen.append(snapshot)
                 progress("Warming the prefixes that clients use most")
                 with contextlib.suppress(RefusedError):
-                    self._measure(snapshot)
+                    self._measure(snapshot, "read" if snapshot in reread else "restored")
 
     def clients_prefixes(self) -> list[PrefixStatus]:
         return [status for snapshot, status in self._from_clients.items() if snapshot in self._index.snapshots]
@@ -97,14 +101,14 @@ class ManagedWarmer(Warmer):
         read = min(len(tokens), request.prefilled)
         return Usage(len(tokens) - read, read)
 
-    def _measure(self, snapshot: Snapshot) -> None:
+    def _measure(self, snapshot: Snapshot, method: Method) -> None:
         length = len(snapshot.tokens)
         usage = self._prove(proof_tokens(self._cache.api, snapshot.tokens.tokens), snapshot.tenant)
         if usage.reused >= length - SLACK:
             name = f"clients' prefix {len(self._from_clients) + 1}"
             self._from_clients[snapshot] = replace(
                 PrefixStatus(name, [], "any", measured_now(), True, length, [length]),
-                method="restored",
+                method=method,
                 warmup_read_tokens=usage.read,
                 reused_tokens=usage.reused,
                 prompt_tokens=usage.prompt,

@@ -1,0 +1,36 @@
+"""The images in a request's body. Each is replaced by its digest, which leaves a body small enough to parse."""
+
+import base64
+import binascii
+import hashlib
+import re
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+# The keys under which the three dialects put an image's data, as a data URL or as bare base64.
+_DATA = re.compile(rb'"(?:url|image_url|data)"\s*+:\s*+"(?:data:[^,"]{0,200},)?+((?:[A-Za-z0-9+/=]++|\\/)++)"')
+_LEAST_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Image:
+    digest: str
+    """Its SHA-256 in hexadecimal. That is valid base64 too, so the server renders a chat that has it for an image."""
+    data: memoryview = field(repr=False)
+    """In base64, where it lies in the body."""
+
+
+def lift_images(body: bytes, only: Container[str] | None = None) -> tuple[bytes, tuple[Image, ...]]:
+    """The body with a digest in place of each image, and the images; with `only`, of those with these digests."""
+    view, pieces, images, end = memoryview(body), list[bytes](), [], 0
+    for found in _DATA.finditer(body) if b"image" in body else ():
+        data = view[found.start(1) : found.end(1)]
+        try:
+            digest = hashlib.sha256(base64.b64decode(data)).hexdigest() if len(data) >= _LEAST_BYTES else None
+        except binascii.Error:
+            digest = None
+        if digest and (only is None or digest in only):
+            pieces += [body[end : found.start(1)], digest.encode()]
+            images.append(Image(digest, data))
+            end = found.end(1)
+    return (b"".join([*pieces, body[end:]]), tuple(images)) if images else (body, ())

@@ -1,0 +1,49 @@
+"""The server's flags that cannot touch KV. Any other flag, known or not, is taken to matter."""
+
+from collections.abc import Mapping, Sequence
+
+from llmhelper.builds.build import Build
+from llmhelper.profile.arguments import is_flag
+
+_SAMPLING = """
+    --samplers --sampler-seq --sampling-seq -s --seed --ignore-eos --temp --temperature --top-k --top-p --min-p
+    --top-nsigma --top-n-sigma --xtc-probability --xtc-threshold --typical --typical-p --repeat-last-n --repeat-penalty
+    --presence-penalty --frequency-penalty --dry-multiplier --dry-base --dry-allowed-length --dry-penalty-last-n
+    --dry-sequence-breaker --adaptive-target --adaptive-decay --dynatemp-range --dynatemp-exp --mirostat --mirostat-lr
+    --mirostat-ent -l --logit-bias --grammar --grammar-file -j --json-schema -jf --json-schema-file -n --predict
+    --n-predict -r --reverse-prompt -sp --special
+"""
+# These decide a prompt's tokens, by which a snapshot is found, or how its answer is parsed.
+_TEMPLATES = """
+    --jinja --chat-template --chat-template-file --chat-template-kwargs -rea --reasoning --reasoning-format
+    --reasoning-effort --reasoning-budget --reasoning-budget-message --reasoning-preserve --skip-chat-parsing
+    --prefill-assistant --spm-infill
+"""
+_NAMES_AND_LOGGING = """
+    -a --alias --tags --log-file --log-colors --log-prefix --log-timestamps --log-prompts-dir -v --verbose --log-verbose
+    -lv --verbosity --log-verbosity --perf --metrics
+"""
+_SERVING = """
+    --path --api-prefix --cors-origins --cors-methods --cors-headers --cors-credentials --ui --webui --ui-config
+    --webui-config --ui-config-file --webui-config-file -to --timeout --sse-ping-interval --threads-http --slots --props
+    --media-path --sleep-idle-seconds -sps --slot-prompt-similarity --warmup --prio --poll
+"""
+_NEUTRAL = frozenset(f"{_SAMPLING} {_TEMPLATES} {_NAMES_AND_LOGGING} {_SERVING}".split())
+
+
+def shaping_arguments(words: Sequence[str]) -> tuple[str, ...]:
+    """The arguments without the neutral flags and their values."""
+    kept, is_dropped = [], False
+    for word in words:
+        is_dropped = _is_neutral(word) if is_flag(word) else is_dropped
+        kept += [] if is_dropped else [word]
+    return tuple(kept)
+
+
+def shaping_variables(variables: Mapping[str, str], build: Build) -> dict[str, str]:
+    """The variables without those that stand for neutral flags."""
+    return {name: value for name, value in variables.items() if not any(map(_is_neutral, build.flags_set_by(name)))}
+
+
+def _is_neutral(flag: str) -> bool:
+    return flag.replace("--no-", "--", 1) in _NEUTRAL

@@ -1,0 +1,65 @@
+"""A llama-server process that only takes the self-test. It has a port of its own, so its crash costs no client."""
+
+import logging
+from collections.abc import Callable
+
+from llmhelper.engine.self_test import SelfTester
+from llmhelper.errors import LlmhelperError
+from llmhelper.progress import Progress
+from llmhelper.server.api import ServerApi
+from llmhelper.server.death import Death
+from llmhelper.server.log import ServerLog
+from llmhelper.snapshots.verdicts import keep_verdict
+from llmhelper.status import SelfTest
+from llmhelper.supervisor.front import Front
+from llmhelper.supervisor.journal import Journal
+from llmhelper.supervisor.launch import Launch
+from llmhelper.supervisor.monitor import Monitor
+from llmhelper.supervisor.patience import SERVER_GRACE_S
+from llmhelper.supervisor.run import Run
+from llmhelper.supervisor.status_store import StatusStore
+
+_log = logging.getLogger(__name__)
+
+
+class SelfTestRun(Run):
+    """`report` gets None when the test is over, or how the server died."""
+
+    _grace_s = 0
+
+    def __init__(
+        self,
+        launch: Launch,
+        status_store: StatusStore,
+        journal: Journal,
+        monitor: Monitor,
+        front: Front,
+        report: Callable[[Run, Death | None], None],
+    ) -> None:
+        super().__init__(launch, status_store, journal, monitor, front, report)
+        # None of its requests belongs in the history.
+        self._log, self._api = ServerLog(lambda finished: None), ServerApi(launch.url, launch.api_key)
+        self._tester: SelfTester | None = None
+
+    def conclude(self, death: Death | None) -> SelfTest | None:
+        """Keep the verdict, and return it. There is none if the server did not load, or died of something else."""
+        if self._tester is None or (death and (death.out_of_memory or not death.is_crash)):
+            return None
+        verdict, identity = self._tester.verdict, self.launch.cache.identity
+        assert identity is not None
+        if self._tester.is_lasting and not identity.touched_files():
+            keep_verdict(identity.memos, identity.self_test_key, verdict)
+        _log.info("self-test, in %.1f s: %s", verdict.seconds, verdict.reason)
+        return verdict
+
+    def _serve(self, watcher: Progress) -> None:
+        self.progress_to(watcher)("Testing what this server can do with its slots")
+        self._tester = SelfTester(self._api, self.launch.cache, self.launch.profile.all_args)
+        try:
+            self._tester.run()
+        except LlmhelperError:
+            _log.debug("The self-test broke off.", exc_info=True)
+            if self._over.wait(SERVER_GRACE_S):  # how it died says whether the test is to blame
+                return
+            self._tester.is_lasting = False
+        self._report(self, None)

@@ -1,0 +1,10 @@
+# GLM-5.3-Flash on a Mac Studio with 256 GB or more. The weights are about 200 GB.
+# This profile has not been run: its architecture has, on a CPU, with random weights.
+version: 1
+model: hf:unsloth/GLM-5.3-Flash-GGUF:UD-Q4_K_XL
+target: metal
+build: latest   # b10012 does not know this model; b11434 does
+context: 128k
+gateway: true
+# projector: auto   # for images
+# draft: mtp        # for faster answers
