@@ -62,6 +62,23 @@ def choose_companion(names: Sequence[str], model: str, mark: str, tag: str | Non
     return min((name for name in marked if folder.is_relative_to(PurePosixPath(name).parent)), key=rank, default=None)
 
 
+def choose_in_folder(names: Sequence[str], model: str, mark: str) -> str | None:
+    """As in a repository. But a folder may hold several models' files, and then the name must tell whose one is."""
+    owners = {name: _owner_of(name, mark) for name in _first_shards(names) if mark in name}
+    if len(set(owners.values())) > 1:
+        named = [name for name, owner in owners.items() if owner and owner in _owner_of(model, mark)]
+        if not named:
+            raise BadInputError(f"several files could go with {model}: {', '.join(owners)}.", "Give the path of one.")
+        longest = max((owners[name] for name in named), key=len)
+        names = [name for name in named if owners[name] == longest]
+    return choose_companion(names, model, mark)
+
+
+def _owner_of(name: str, mark: str) -> str:
+    """The letters and digits of a name, without its mark and its quantization."""
+    return re.sub(r"[\W_]", "", name.rpartition(_tag_of(name) or ".gguf")[0].replace(mark, "")).lower()
+
+
 def is_draft(name: str) -> bool:
     return PurePosixPath(name).name.startswith(DRAFTS)
 

@@ -72,7 +72,7 @@ def _beside(home: Home, profile: Profile, model: Model, mark: str, progress: Pro
         return None
     folder = model.files[0].parent
     names = [each.name for each in folder.glob("*.gguf") if mark != choice.MTP or choice.is_draft(each.name)]
-    found = choice.choose_companion(names, model.files[0].name, mark)
+    found = choice.choose_in_folder(names, model.files[0].name, mark)
     return folder / found if found else None
 
 

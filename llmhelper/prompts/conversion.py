@@ -35,7 +35,8 @@ def _parts_in(message: Json) -> list[Json]:
 
 
 def _images_of(message: Json) -> list[str]:
-    urls = (part["image_url"]["url"] for part in _parts_in(message) if part.get("type") == "image_url")
+    images = (part.get("image_url") for part in _parts_in(message) if part.get("type") == "image_url")
+    urls = (str(image.get("url", "")) if isinstance(image, dict) else "" for image in images)
     return [url.rpartition(",")[2] if url.startswith("data:") else url for url in urls]
 
 

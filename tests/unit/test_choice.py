@@ -3,7 +3,7 @@
 import pytest
 
 from llmhelper.errors import BadInputError
-from llmhelper.models.choice import MTP, PROJECTOR, choose_companion, choose_draft, choose_model
+from llmhelper.models.choice import MTP, PROJECTOR, choose_companion, choose_draft, choose_in_folder, choose_model
 from llmhelper.profile.values import HubModel
 
 SPLIT = [f"Q8_0/M-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
@@ -57,6 +57,16 @@ def test_a_draft_is_never_taken_for_the_model():
 )
 def test_a_companion_is_the_nearest_by_folder_and_then_by_quantization(model, mark, expected):
     assert choose_companion(REPOSITORY, model, mark) == expected
+
+
+def test_in_a_folder_of_several_models_the_name_tells_whose_a_projector_is():
+    names = ["mmproj-A-4B-F16.gguf", "mmproj-A-4B-Q8_0.gguf", "A-9B.mmproj-F16.gguf", "mmproj-F16.gguf"]
+
+    assert choose_in_folder(names, "a-9b-Q4_K_M.gguf", PROJECTOR) == "A-9B.mmproj-F16.gguf"
+    assert choose_in_folder(names, "A-4B-UD-Q4_K_XL.gguf", PROJECTOR) == "mmproj-A-4B-Q8_0.gguf"
+    assert choose_in_folder(names[-1:], "B-Q4_K_M.gguf", PROJECTOR) == "mmproj-F16.gguf"
+    with pytest.raises(BadInputError, match="several files"):
+        choose_in_folder(names, "B-Q4_K_M.gguf", PROJECTOR)
 
 
 @pytest.mark.parametrize(
