@@ -18,6 +18,7 @@ from tests.support.workspace import eventually
 TEAM = [small_chat(person, scale=0.04) for person in "ab"]
 
 
+@pytest.mark.thorough
 def test_bench_measures_beside_a_running_server_and_leaves_it_alone(workspace, model, is_recent_build):
     profile = workspace.profile(model("hybrid"), TEAM, memory="1200MiB", context=1024)
     before, snapshots = workspace.json("start", profile), workspace.snapshots()

@@ -24,6 +24,7 @@ def question_of(client):
     return body, len(client.tokens(body)) - client.shared(body, small_chat("a", "(7)"))
 
 
+@pytest.mark.by_build(in_ci="b11434")
 @pytest.mark.parametrize("gateway", [True, pytest.param(False, marks=pytest.mark.thorough)])
 def test_a_change_of_sampling_and_names_reads_nothing_again(workspace, model, gateway, gap):
     kind, bodies = ("hybrid", []) if gateway else ("attention", [small_chat("a")])

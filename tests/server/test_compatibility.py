@@ -58,12 +58,11 @@ def metric_names(client):
     return {line.split()[2] for line in client.get("/metrics").text.splitlines() if line.startswith("# TYPE")}
 
 
-@pytest.mark.by_build
 @pytest.mark.parametrize(
     ("kind", "gateway"),
     [
-        ("attention", False),
-        ("hybrid", True),
+        pytest.param("attention", False, marks=pytest.mark.by_build(in_ci="b11434")),
+        pytest.param("hybrid", True, marks=pytest.mark.by_build(in_ci="b10012")),
         *(pytest.param(kind, True, marks=pytest.mark.thorough) for kind in ("attention", "sliding")),
     ],
 )

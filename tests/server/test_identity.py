@@ -187,7 +187,7 @@ def test_the_plan_sees_what_the_configuration_sets(workspace, model, config):
         config.write_text(text)
         return workspace.json("start", profile, "--dry-run")
 
-    assert "--swa-full" in " ".join(planned("swa-full = true")["warnings"])
+    assert planned("swa-full = true")["memory"]["kv_mib"] > 2 * planned("")["memory"]["kv_mib"]
     assert "--no-cache-prompt" in " ".join(planned("[*]\nLLAMA_ARG_CACHE_PROMPT = off")["warnings"])
     assert "--ctx-checkpoints" in planned("[*]\nctx-checkpoints = 500\nport = 1")["command"]
     config.write_text("[*]\n\napi-key = hunter2\n")

@@ -23,6 +23,7 @@ def chats_of(team):
     ]
 
 
+@pytest.mark.by_build(in_ci="b10012")
 @pytest.mark.parametrize("paths", ["differ", pytest.param("agree", marks=pytest.mark.thorough)])
 def test_a_pool_keeps_prefixes_together_and_outlasts_a_member(workspace, model, paths):
     path = shutil.copy(model("attention"), workspace.folder / "copy.gguf") if paths == "differ" else model("attention")
