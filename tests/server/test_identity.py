@@ -218,4 +218,4 @@ def test_a_template_that_is_edited_disturbs_no_running_server(workspace, model):
     os.kill(started["pid"], signal.SIGKILL)
 
     ready_after(workspace, started)
-    assert eventually(lambda: workspace.json("slots", "list"))[0]["restorable"] is False
+    assert eventually(lambda: workspace.json("slots", "list"))[0]["restorable"]  # a template cannot touch KV
