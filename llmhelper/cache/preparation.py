@@ -74,9 +74,12 @@ class Preparation:
         idle = [each for each in state.free_slots if each.content.tokens]
         if not (idle and state.overfills(slot, len(request.tokens))):
             return None
-        victim = min(idle, key=lambda each: each.used_at)
-        state.take(request, victim, offload=True)
-        victim.must_erase = True
+        return self._empty_for(request, min(idle, key=lambda each: each.used_at))
+
+    def _empty_for(self, request: Request, slot: Slot) -> Step | None:
+        """Take another idle slot, to save its conversation and erase it."""
+        self._state.take(request, slot, offload=True)
+        slot.must_erase = True
         return self.next_step(request)
 
     def _offload(self, request: Request, slot: Slot) -> Step | None:
@@ -104,9 +107,8 @@ class Preparation:
         # A state that cannot be cut back must be saved where the next turn will still begin with it.
         needed = min(end, len(prompt.tokens) - (prompt.tail or 0))
         for at in [end] if state.rule.can_cut_back else [needed, min(prompt.question_start, needed)]:
-            if not max(
-                state.rule.shortest_snapshot, slot.restored_to
-            ) <= at < slot.offload_below or not prompt.tokens.ends_in_text(at):
+            is_in_reach = max(state.rule.shortest_snapshot, slot.restored_to) <= at < slot.offload_below
+            if not (is_in_reach and prompt.tokens.ends_in_text(at)):
                 continue
             gain = max(0, min(at, needed) - state.best_snapshot(prompt, content.tenant, at + 1)[1])
             tokens = prompt.tokens.first(at)
@@ -244,9 +246,7 @@ class Preparation:
             may_match = is_foreign and content.is_unknown and state.settings.per_key
             if may_match or content.tokens.common(request.tokens) >= len(request.tokens) - 1:
                 if slot.holder is None:
-                    state.take(request, slot, offload=True)
-                    slot.must_erase = True
-                    return self.next_step(request)
+                    return self._empty_for(request, slot)
                 if is_foreign or not slot.holder.is_sent:
                     return Wait()
         return None

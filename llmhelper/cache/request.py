@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Self
 
 from llmhelper.builds.abilities import CHECKPOINT_LEAD
 from llmhelper.prompts.outline import Outline
-from llmhelper.prompts.sequence import TokenSequence
+from llmhelper.prompts.sequence import Tokens, TokenSequence
 from llmhelper.snapshots.snapshot import PUBLIC, Kind, Snapshot
 
 EVERY_SLOT = 1 << 16
@@ -53,6 +54,11 @@ class RenderedPrompt:
     """By length: the index's version, and the answer then."""
     slot_hits: dict[int, tuple[object, int]] = field(default_factory=dict, repr=False)
     """By slot: its content's serial, and the hit length there."""
+
+    @classmethod
+    def to_warm(cls, prefix: Tokens) -> Self:
+        """A cut lies before a prompt's last token, so a prefix gets one more."""
+        return cls(TokenSequence.of((*prefix, -1)))
 
 
 @dataclass(eq=False)

@@ -72,14 +72,11 @@ class ServedCache:
     def snapshots_of_chats(self) -> SlotTransfer:
         """Only the gateway knows how a client's slot came to hold its rows."""
         snapshots, test = self.snapshots(), self.setup.self_test
-        if not self.plan.steered and self.api.get("/lora-adapters"):
+        if self.plan.steered:
+            return snapshots
+        if self.api.get("/lora-adapters"):
             raise NoSnapshotsError("With adapters loaded, a restored chat could change answers.")
-        if (
-            test
-            and not test.restores_images
-            and any(self.api.get("/props").get("modalities", {}).values())
-            and not self.plan.steered
-        ):
+        if test and not test.restores_images and any(self.api.get("/props").get("modalities", {}).values()):
             raise NoSnapshotsError("A slot may hold media, and such slots are not known to restore.")
         return snapshots
 

@@ -57,7 +57,7 @@ class ManagedController(CacheController):
         cache, profile = self._cache, self._launch.profile
         sleep_after_s = max(0, number_after(profile.all_args, "--sleep-idle-seconds", 0))
         plan, per_key = cache.plan, profile.cache_sharing == "per_key"
-        shared_cells = 0 if plan.split_kv else plan.context * plan.slots
+        shared_cells = 0 if plan.split_kv else plan.longest_prompt
         settings = Settings(plan.slots, per_key, plan.slot_similarity, sleep_after_s, shared_cells)
         manager = CacheManager(self._gateways_loop(), cache, cache.snapshots_of_chats(), self._ledger, settings)
         if self._earlier:

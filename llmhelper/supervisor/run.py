@@ -22,6 +22,7 @@ from llmhelper.server.address import check_can_listen
 from llmhelper.server.api import ServerApi
 from llmhelper.server.death import Death, death_of, oom_kills
 from llmhelper.server.keys import blank_key_copy, write_key_copy
+from llmhelper.server.log import ServerLog
 from llmhelper.server.process import ProcessId, family_of, mark_of, marked_by, spawn_server
 from llmhelper.server.redaction import Redactor
 from llmhelper.shortage import is_shortage, warn_of, warning_only
@@ -63,8 +64,7 @@ class Run:
     ) -> None:
         self.launch, self._status_store, self._journal, self._report = launch, status_store, journal, report
         self.ledger = Ledger(monitor.history, launch.speed_key)
-        self._log = self.ledger.log
-        self._api = ServerApi(launch.url, launch.api_key, self.ledger)
+        self._log, self._api = self._log_and_api()
         self._gauge = Gauge(self._api, self._log, launch.cache.plan, monitor.meters)
         self.weights = LoadedWeights(launch.cache.identity, launch.profile.may_sleep)
         self._front = front
@@ -151,6 +151,9 @@ class Run:
             stray.end(grace_s)
         self._blank_keys()
         self.controller.after_server(self._status_store.progress)
+
+    def _log_and_api(self) -> tuple[ServerLog, ServerApi]:
+        return self.ledger.log, ServerApi(self.launch.url, self.launch.api_key, self.ledger)
 
     def _make_controller(self, events: Counter[str]) -> CacheController:
         launch, ledger = self.launch, self.ledger

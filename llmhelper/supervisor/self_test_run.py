@@ -1,7 +1,6 @@
 """A llama-server process that only takes the self-test. It has a port of its own, so its crash costs no client."""
 
 import logging
-from collections.abc import Callable
 
 from llmhelper.engine.self_test import SelfTester
 from llmhelper.errors import LlmhelperError
@@ -11,13 +10,8 @@ from llmhelper.server.death import Death
 from llmhelper.server.log import ServerLog
 from llmhelper.snapshots.verdicts import keep_verdict
 from llmhelper.status import SelfTest
-from llmhelper.supervisor.front import Front
-from llmhelper.supervisor.journal import Journal
-from llmhelper.supervisor.launch import Launch
-from llmhelper.supervisor.monitor import Monitor
 from llmhelper.supervisor.patience import SERVER_GRACE_S
 from llmhelper.supervisor.run import Run
-from llmhelper.supervisor.status_store import StatusStore
 
 _log = logging.getLogger(__name__)
 
@@ -26,20 +20,11 @@ class SelfTestRun(Run):
     """`report` gets None when the test is over, or how the server died."""
 
     _grace_s = 0
+    _tester: SelfTester | None = None
 
-    def __init__(
-        self,
-        launch: Launch,
-        status_store: StatusStore,
-        journal: Journal,
-        monitor: Monitor,
-        front: Front,
-        report: Callable[[Run, Death | None], None],
-    ) -> None:
-        super().__init__(launch, status_store, journal, monitor, front, report)
-        # None of its requests belongs in the history.
-        self._log, self._api = ServerLog(lambda finished: None), ServerApi(launch.url, launch.api_key)
-        self._tester: SelfTester | None = None
+    def _log_and_api(self) -> tuple[ServerLog, ServerApi]:
+        """None of its requests belongs in the history."""
+        return ServerLog(lambda finished: None), ServerApi(self.launch.url, self.launch.api_key)
 
     def conclude(self, death: Death | None) -> SelfTest | None:
         """Keep the verdict, and return it. There is none if the server did not load, or died of something else."""

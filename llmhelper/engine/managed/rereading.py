@@ -11,7 +11,6 @@ from llmhelper.engine.managed.manager import CacheManager
 from llmhelper.engine.served import ServedCache
 from llmhelper.files import read_json, write_json
 from llmhelper.progress import Progress
-from llmhelper.prompts.sequence import TokenSequence
 from llmhelper.shortage import warning_only
 from llmhelper.snapshots.index import SnapshotIndex
 from llmhelper.snapshots.snapshot import PUBLIC, Snapshot
@@ -107,12 +106,8 @@ class Rereader:
         """Read one, with the cuts that lay along it. Returns the number of tokens read."""
         along = (each for each in outdated if each.tenant == prefix.tenant and prefix.tokens.extends(each.tokens))
         cuts = [Cut(len(each.tokens), each.kind) for each in along if each is prefix or self._cache.needs_checkpoints]
-        # A cut lies before a prompt's last token, so the prompt gets one more.
-        prompt = RenderedPrompt(TokenSequence.of((*prefix.tokens.tokens, -1)))
-        request, activity = (
-            Request(Goal.WARM, prefix.tenant, prompt=prompt, cuts=cuts),
-            "Reading the clients' prefixes again",
-        )
+        request = Request(Goal.WARM, prefix.tenant, prompt=RenderedPrompt.to_warm(prefix.tokens.tokens), cuts=cuts)
+        activity = "Reading the clients' prefixes again"
         progress(activity)
         return self._manager.executor.run(request, lambda fraction: progress(activity, fraction), left_s).prefilled
 

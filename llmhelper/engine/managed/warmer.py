@@ -73,8 +73,7 @@ class ManagedWarmer(Warmer):
         prefix, whole, snapshot = attempt.prefix, TokenSequence.of(attempt.prefix.tokens), None
         for cut in prefix.cuts if self._cache.needs_checkpoints else prefix.cuts[-1:]:
             if not self._index.find(whole.first(cut), PUBLIC):
-                # A cut lies before a prompt's last token, so the prompt gets one more.
-                prompt = RenderedPrompt(TokenSequence.of((*prefix.tokens[:cut], -1)))
+                prompt = RenderedPrompt.to_warm(prefix.tokens[:cut])
                 request = Request(Goal.WARM, prompt=prompt, cuts=[Cut(cut, "warm"), *self._guesses(prefix, whole)])
                 self._executor.run(request, lambda fraction: progress(f"Warming {prefix.name}", fraction))
                 attempt.tokens_read += request.prefilled
