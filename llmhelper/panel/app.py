@@ -183,13 +183,16 @@ class Panel(App[None]):
         def progress(activity: str, fraction: float | None = None) -> None:
             self._running_action = activity, fraction
 
+        style: dict[str, Any] = {}
         try:
-            self._soon(self.notify, printable(action(self._server, progress)), markup=False)
+            outcome = action(self._server, progress)
         except (LlmhelperError, OSError) as error:
-            self._soon(self.notify, printable(_told(error)), severity="error", timeout=15, markup=False)
+            outcome, style = _told(error), {"severity": "error", "timeout": 15}
         finally:
             self._running_action = None
             self._wake.set()
+        # Only now, or a key pressed on reading it would find the panel still busy.
+        self._soon(self.notify, printable(outcome), markup=False, **style)
 
     def _keep_reading(self) -> None:
         while not self._is_closed:

@@ -242,7 +242,6 @@ def test_a_held_stream_is_pinged_and_a_late_error_takes_its_dialects_form(worksp
     client = start(workspace, model("attention"), binary=script, args=["--sse-ping-interval", "1"] * has_flag)
     tiny = small_chat(scale=0.01) | {"model": "any"}
     pinged = tiny | {"stream": True, "sse_ping_interval": 1}
-    gate.touch()
 
     def with_sdks():
         with openai.OpenAI(base_url=f"{client.http.base_url}/v1", api_key="none", max_retries=0) as sdk:
@@ -256,21 +255,33 @@ def test_a_held_stream_is_pinged_and_a_late_error_takes_its_dialects_form(worksp
                 list(sdk.messages.create(**in_dialect("messages", tiny), model="any", stream=True))
             assert raised.value.status_code == (200 if has_flag else 503)
 
-    with workspace.spawn("restart") as restart, ThreadPoolExecutor(5) as pool, contextlib.ExitStack() as ending:
-        ending.callback(gate.unlink, missing_ok=True)
-        workspace.status_when(lambda status: status.state == "starting")
+    @contextlib.contextmanager
+    def restarting():
+        gate.touch()
+        with workspace.spawn("restart") as restart:
+            try:
+                workspace.status_when(lambda status: status.state == "starting")
+                yield
+            finally:
+                gate.unlink(missing_ok=True)
+            restart.communicate()
+
+    with restarting(), ThreadPoolExecutor(5) as pool:
         bodies = [pinged, tiny, pinged | {"sse_ping_interval": -1}]
         replies = [pool.submit(client.http.post, ROUTES["chat"], json=body) for body in bodies]
         sdks = [pool.submit(with_sdks), pool.submit(with_anthropics)]
         stream, plain, unpinged = (each.result() for each in replies)
         for each in sdks:
             each.result()
-        with client.http.stream("POST", ROUTES["chat"], json=pinged | {"messages": [3]}) as refused:
-            with client.http.stream("POST", ROUTES["chat"], json=pinged) as released:
-                gate.unlink()
-                assert released.read().startswith(b":\n\n") and released.text.endswith("data: [DONE]\n\n")
-            late_error = json.loads(refused.read().rpartition(b"data: ")[2])["error"]
-        restart.communicate()
+    # The next two must outlast a start, however long it takes.
+    del workspace.environment["LLMHELPER_HOLD_SECONDS"]
+    workspace.run("stop")
+    client = start(workspace, model("attention"), binary=script)
+    with restarting(), client.http.stream("POST", ROUTES["chat"], json=pinged | {"messages": [3]}) as refused:
+        with client.http.stream("POST", ROUTES["chat"], json=pinged) as released:
+            gate.unlink()
+            assert released.read().startswith(b":\n\n") and released.text.endswith("data: [DONE]\n\n")
+        late_error = json.loads(refused.read().rpartition(b"data: ")[2])["error"]
 
     assert (stream.status_code, stream.headers["Content-Type"]) == (200, "text/event-stream")
     assert stream.text.startswith(":\n\n:\n\n")

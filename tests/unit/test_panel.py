@@ -94,6 +94,7 @@ async def test_an_operator_watches_switches_and_stops(workspace, server, model, 
         await pilot.press("x")
         await shown(pilot, "Stop the server?")
         await pilot.press("y")
+        await told(pilot, "is stopped")
         await shown(pilot, "stopped", "No server is up.", "✗ miss")
         await pilot.press("w")
         await told(pilot, "No server is running.")
