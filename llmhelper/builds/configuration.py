@@ -48,12 +48,12 @@ def with_implied_arguments(profile: Profile, build: Build) -> Profile:
 
 
 def _reads_config_files(build: Build) -> bool:
-    """No flag says so, so it is shown an empty one. A build that reads it, or chokes on the host's, names a file."""
+    """No flag says so, so it is shown one that it would choke on. Its log names the file, but may be lost at exit."""
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "llama.cpp").mkdir()
-        (Path(folder) / "llama.cpp" / "config.ini").touch()
+        (Path(folder) / "llama.cpp" / "config.ini").write_text("[*]\nctx-size = none\n")
         environment = build.environment | {"XDG_CONFIG_HOME": folder, "APPDATA": folder}
-        return "config.ini" in run(build.binary, ["--version"], environment).stdout
+        return run(build.binary, ["--version"], environment).returncode != 0
 
 
 def _file_arguments(path: Path, build: Build) -> Iterator[str]:

@@ -153,11 +153,11 @@ def config(workspace, binary):
     """The user's config.ini, for a build that reads one."""
     file = workspace.folder / "xdg/llama.cpp/config.ini"
     file.parent.mkdir(parents=True)
-    file.touch()
+    file.write_text("[*]\nthreads = some\n")
     workspace.environment["XDG_CONFIG_HOME"] = str(file.parents[1])
-    said = subprocess.run([binary, "--version"], env=workspace.environment, capture_output=True, text=True)
-    if str(file) not in said.stdout + said.stderr:
+    if subprocess.run([binary, "--version"], env=workspace.environment, capture_output=True).returncode == 0:
         pytest.skip("this build reads no config.ini")
+    file.write_text("")
     return file
 
 
