@@ -126,6 +126,8 @@ class SelfTest:
     """The same between two that never left. It is measured only where there is a drift."""
     seconds: float = 0
     tested_at: str = ""
+    joins: bool = False
+    """A file that is joined from the rows of two saves restores as well, so rows are stored once, in blocks."""
 
 
 @dataclass(frozen=True)

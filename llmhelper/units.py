@@ -5,6 +5,8 @@ import re
 KIB = 1024
 MIB = KIB**2
 GIB = KIB**3
+# The store keeps KV rows in blocks. A snapshot has half of one to itself on average, and each is a file.
+BLOCK_TOKENS = 128
 
 _WHOLE = r"\d{1,15}|[1-9]\d{0,2}(?:[,_ \xa0]\d{3}){1,4}"
 _NUMBER = rf"\+?(?P<whole>{_WHOLE})(?P<decimals>\.\d{{1,6}})?"

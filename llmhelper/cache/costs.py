@@ -13,7 +13,8 @@ _OVERHEAD_BYTES, _ASSUMED_S_PER_BYTE = 4 << 20, 1e-9
 # A few slow transfers prove nothing, and old ones are forgotten, or an estimate that stopped all saves would stand.
 _LEAST_SAMPLES, _SAMPLE_LIFE_S = 5, 300
 # A state is saved against an edit or a fork if that takes this share of its prefill, or goes unnoticed.
-_HEDGE_SHARE_ALONE, _HEDGE_SHARE_BUSY, UNNOTICED_S = 0.1, 0.02, 0.05
+_HEDGE_SHARE_ALONE, _HEDGE_SHARE_BUSY, UNNOTICED_S = 0.05, 0.02, 0.05
+_USES_OF_A_CHAT = 0.3
 
 
 class TransferSpeed:
@@ -66,6 +67,10 @@ class Costs:
     def is_worth_saving(self, tokens: int, gain: int, uses: float = 1) -> bool:
         """Whether a snapshot of this length pays for itself, if each use saves the prefill of `gain` tokens."""
         return gain >= LEAST_GAIN and uses * self.prefill_s(gain) > self.save_s(tokens)
+
+    def is_worth_offloading(self, tokens: int, gain: int) -> bool:
+        """Whether to save a chat that leaves its slot. It may not return, and a save that is felt has a cutback too."""
+        return self.is_worth_saving(tokens, gain, 1 if self.save_s(tokens) < UNNOTICED_S else _USES_OF_A_CHAT)
 
     def is_due_for_saving(self, tokens: int, gain: int, is_alone: bool) -> bool:
         """Whether a chat has grown enough to be saved while it stays in its slot. A save stalls everyone."""

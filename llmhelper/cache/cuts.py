@@ -7,7 +7,8 @@ from llmhelper.cache.request import Cut
 
 # The share of a first prefill's time that may go on saving guesses; less while others would wait for them.
 GUESSING_SHARE, BUSY_GUESSING_SHARE = 0.2, 0.04
-_USES_OF_A_PREFIX = 8
+# The restores that a snapshot is expected to have. Few on the grid are used, so it is coarser where saves are slow.
+_USES_OF_A_PREFIX, _USES_ON_GRID = 8, 0.12
 
 
 def worth_cutting(cuts: Iterable[Cut], stored: int, costs: Costs, guessing_s: float, is_alone: bool) -> list[Cut]:
@@ -20,8 +21,9 @@ def worth_cutting(cuts: Iterable[Cut], stored: int, costs: Costs, guessing_s: fl
         taken = [stored, *(each.at for each in chosen)]
         gain = cut.at - max((each for each in taken if each <= cut.at), default=cut.at)
         if cut.kind == "guess":
-            is_apart = gain and min(abs(cut.at - each) for each in taken) >= LEAST_GAIN
-            if is_wanted := bool(is_apart and costs.save_s(cut.at) <= guessing_s):
+            gap = min(abs(cut.at - each) for each in taken)
+            is_apart = costs.is_worth_saving(cut.at, gap, _USES_ON_GRID) if cut.is_on_grid else gap >= LEAST_GAIN
+            if is_wanted := bool(gain and is_apart and costs.save_s(cut.at) <= guessing_s):
                 guessing_s -= costs.save_s(cut.at)
         elif cut.kind == "conversation":
             is_wanted = costs.is_worth_hedging(cut.at, gain, is_alone)

@@ -10,10 +10,8 @@ from llmhelper.cache.request import Cut, Goal, RenderedPrompt, Request
 from llmhelper.cache.slots import Conversation, Slot
 from llmhelper.cache.state import State
 from llmhelper.prompts.sequence import TokenSequence
-from llmhelper.snapshots.snapshot import Snapshot
+from llmhelper.snapshots.snapshot import Kind
 
-# A restore takes a few requests, so a snapshot that saves fewer tokens than this is left alone.
-_LEAST_RESTORED = 8
 # A step takes at least this many times as long as sending its images.
 _RESENDS_IN_A_STEP = 8
 # Ordinary tokens in any vocabulary.
@@ -93,8 +91,7 @@ class Preparation:
         for at in self._states_to_save(request, slot, chat):
             tokens = chat.prompt.tokens.first(at)
             if content.is_exactly(tokens) or state.rule.can_cut_back:
-                snapshot = state.index.new(tokens, content.tenant, "conversation", state.now)
-                return Save(request, slot.number, snapshot, content.is_exact)
+                return self._save(request, slot, tokens, content.tenant, "conversation")
             return self._prefill(request, slot, tokens, cuts_back=chat.prompt)
         return None
 
@@ -119,7 +116,7 @@ class Preparation:
             if at < needed:
                 is_wanted = state.costs.is_worth_hedging(at, gain, state.is_alone)
             else:
-                is_wanted = gain > 0 if request.goal is Goal.SAVE_ALL else state.costs.is_worth_saving(at, gain)
+                is_wanted = gain > 0 if request.goal is Goal.SAVE_ALL else state.costs.is_worth_offloading(at, gain)
             if is_wanted and state.can_keep("conversation", at):
                 yield at
             elif is_wanted and at >= needed:
@@ -129,10 +126,11 @@ class Preparation:
         """Restore the best snapshot if it beats the slot, and then look for the prompt's cuts."""
         state, hit = self._state, self._state.slot_hit(slot, request)
         snapshot, stored = state.best_snapshot(prompt, request.tenant)
-        if snapshot and request.may_restore and self._is_worth_restoring(request, snapshot, stored - hit):
+        if snapshot and state.is_worth_restoring(request, snapshot, stored, hit):
             state.pin(request, snapshot)
             keeps_checkpoints = not (state.rule.can_cut_back or state.rule.abilities.restore_drops_checkpoints)
-            return Restore(request, slot.number, snapshot, keeps_checkpoints and slot.may_have_checkpoints)
+            must_drop_checkpoints = keeps_checkpoints and slot.may_have_checkpoints
+            return Restore(request, slot.number, snapshot, must_drop_checkpoints, snapshot.part_for(stored))
         state.pin(request, None)
         # The server would find rows or checkpoints there that are not known to be a plain prefill's.
         if not (hit or slot.content.is_empty):
@@ -148,7 +146,7 @@ class Preparation:
                 snapshot and is_last_state and hit >= len(snapshot.tokens) - LEAST_GAIN
             )
             if request.goal is Goal.ANSWER and not goes_on and len(prompt.tokens) - hit >= LEAST_GAIN:
-                shared = max((each for _, each in state.shared_with_snapshots(prompt, request.tenant)), default=0)
+                shared = max((each for _, each in state.index.shared_with(prompt.tokens, request.tenant)), default=0)
                 return FindCuts(request, hit, shared)
             request.cuts = []
         return None
@@ -159,11 +157,6 @@ class Preparation:
         is_first_step = not request.prefilled
         return Wait() if outline and is_first_step and any(it and it.is_fork_of(outline) for it in rendering) else None
 
-    def _is_worth_restoring(self, request: Request, snapshot: Snapshot, gain: int) -> bool:
-        costs = self._state.costs
-        is_faster = gain >= _LEAST_RESTORED and costs.prefill_s(gain) > costs.restores.seconds(snapshot.size)
-        return is_faster or (request.goal is Goal.PROVE and gain > 0)
-
     def _read_on(self, request: Request, slot: Slot) -> Step | None:
         """Prefill one step towards the next cut, or save at it; after the last, towards where the server takes over."""
         state, tokens, position = self._state, request.tokens, request.position
@@ -171,7 +164,7 @@ class Preparation:
         step += int(_RESENDS_IN_A_STEP * state.costs.tokens_per_s * (request.prompt.resend_s if request.prompt else 0))
         cut = self._next_cut(request, slot)
         if cut and slot.content.is_exactly(saved := tokens.first(cut.at)):
-            return Save(request, slot.number, state.index.new(saved, request.tenant, cut.kind, state.now), True)
+            return self._save(request, slot, saved, request.tenant, cut.kind)
         stop = cut.at if cut else self._last_stop(request, slot)
         if (stop or len(tokens)) - position > step + LEAST_GAIN and (stop or request.goal is Goal.ANSWER):
             stop = tokens.next_in_text(position + step, stop or len(tokens) - 1)
@@ -224,6 +217,11 @@ class Preparation:
             yield Cut(len(prompt.tokens) - prompt.tail, "turn" if will_return and needs_states else "conversation")
             if needs_states and prompt.question_start:
                 yield Cut(prompt.question_start, "conversation")
+
+    def _save(self, request: Request, slot: Slot, tokens: TokenSequence, tenant: str, kind: Kind) -> Save:
+        state = self._state
+        snapshot, size = state.index.new(tokens, tenant, kind, state.now), state.costs.snapshot_bytes(len(tokens))
+        return Save(request, slot.number, snapshot, slot.content.is_exact, size)
 
     def _prefill(
         self, request: Request, slot: Slot, tokens: TokenSequence, cuts_back: RenderedPrompt | None = None

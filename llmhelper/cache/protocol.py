@@ -1,4 +1,4 @@
-"""The actions that the scheduler asks for, and the events that it is told of. Each action's result is an event."""
+"""The actions that the scheduler asks for, and the events that it is told of. An action's result is an event."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -6,7 +6,7 @@ from enum import Enum, auto
 from llmhelper.cache.request import Cut, RenderedPrompt, Request
 from llmhelper.prompts.sequence import TokenSequence
 from llmhelper.snapshots.index import Delete, Move
-from llmhelper.snapshots.snapshot import Snapshot
+from llmhelper.snapshots.snapshot import Makeup, Snapshot
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Save:
     snapshot: Snapshot
     is_exact: bool
     """Otherwise the slot may hold an answer after the snapshot's tokens."""
+    expected_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,17 @@ class Restore:
     slot: int
     snapshot: Snapshot
     must_drop_checkpoints: bool
+    wanted: int = 0
+    """Unless it is 0, only this many of the snapshot's tokens are of use."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Join the file that a request is likely to restore, while it waits. It has no result."""
+
+    request: Request
+    snapshot: Snapshot
+    wanted: int
 
 
 @dataclass(frozen=True)
@@ -92,7 +104,7 @@ class SetTimer:
 
 
 SlotAction = Prefill | Save | Restore | Erase
-Action = Render | FindCuts | SlotAction | Send | End | ReportProgress | SetTimer | Move | Delete
+Action = Render | FindCuts | SlotAction | Stage | Send | End | ReportProgress | SetTimer | Move | Delete
 
 
 @dataclass(frozen=True)
@@ -130,7 +142,7 @@ class Prefilled:
 @dataclass(frozen=True)
 class Saved:
     action: Save
-    size: int
+    makeup: Makeup
     seconds: float
 
 
@@ -178,6 +190,8 @@ class Finished:
     request: Request
     was_refused: bool = False
     answer_tokens: int = 0
+    was_shifted: bool = False
+    """The server may have shifted the slot's rows, to make room for the answer."""
 
 
 @dataclass(frozen=True)

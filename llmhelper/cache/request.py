@@ -30,6 +30,8 @@ class Cut:
 
     at: int
     kind: Kind
+    is_on_grid: bool = False
+    """It is a guess that nothing in the prompt suggests."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +50,6 @@ class RenderedPrompt:
     """Each prefill past its first image sends the images again, and the server takes this long to decode them."""
 
     # Memos, since each waiting request is weighed again at each event.
-    shared: dict[str, int] = field(default_factory=dict, repr=False)
-    """The tokens that it shares with each snapshot, by key."""
     best_snapshots: dict[int, tuple[int, tuple[Snapshot | None, int]]] = field(default_factory=dict, repr=False)
     """By length: the index's version, and the answer then."""
     slot_hits: dict[int, tuple[object, int]] = field(default_factory=dict, repr=False)
@@ -95,6 +95,7 @@ class Request:
     may_restore: bool = True
     may_save: bool = True
     pinned: Snapshot | None = None
+    is_staged: bool = False
     cached: int | None = None
     """The tokens that its slot held, or was restored to, before any prefill."""
     position: int = 0

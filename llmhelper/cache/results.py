@@ -21,20 +21,21 @@ def note_result(state: State, result: SlotResult, was_alone: bool) -> None:
         case Prefilled():
             state.costs.note_prefill(result.read, result.seconds, was_alone and not result.action.source)
             _note_prefill(state, slot, result)
-        case Saved(action, size, seconds):
+        case Saved(action, makeup, seconds):
             if was_alone:
-                state.costs.saves.note(size, seconds, state.now)
-            action.snapshot.size = size
+                state.costs.saves.note(makeup.size, seconds, state.now)
+            makeup.give_to(action.snapshot)
             state.index.add(action.snapshot)
             _note_save(slot, action, seconds)
             return
         case Restored(action, tokens, seconds):
             snapshot = action.snapshot
             if was_alone:
-                state.costs.restores.note(snapshot.size, seconds, state.now)
-            slot.content = SlotContent(snapshot.tenant, snapshot.tokens, is_exact=tokens == len(snapshot.tokens))
+                state.costs.restores.note(state.restored_bytes(snapshot, tokens), seconds, state.now)
+            slot.content = SlotContent(snapshot.tenant, snapshot.tokens.first(tokens), tokens <= snapshot.length)
             slot.may_have_checkpoints, slot.restored_to = False, tokens * state.rule.cuts_back_blindly
-            if not slot.content.is_exact and not state.rule.can_cut_back:  # its note and its file disagree
+            least = action.wanted or snapshot.length
+            if tokens < least or (tokens > least and not state.rule.can_cut_back):  # its note and its file disagree
                 state.index.remove(snapshot)
         case Erased():
             slot.content, slot.must_erase, slot.restored_to = SlotContent(), False, 0

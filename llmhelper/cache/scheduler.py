@@ -44,6 +44,8 @@ class Scheduler:
         self._prepare_for_sleep()
         if state.queue and not state.admitted:
             self._schedule()
+        if (rendered := [each for each in state.queue if each.prompt]) and not any(it.is_staged for it in rendered):
+            self._stage(min(rendered, key=lambda each: each.due_at))
         state.actions += state.index.upkeep(now)
         if self._holds_saves and not state.index.is_moving:  # no event would end their wait
             self._holds_saves = False
@@ -117,7 +119,9 @@ class Scheduler:
                 slot.content = slot.if_refused
                 continue
             slot.changed_at = slot.used_at = state.now
-            if chat := slot.content.conversation:
+            if event.was_shifted:  # with an affinity that no request has, it is erased before the next
+                slot.content = unknown_content(slot.content.tenant, affinity="shifted")
+            elif chat := slot.content.conversation:
                 slot.content = replace(slot.content, conversation=replace(chat, answer_tokens=event.answer_tokens))
         state.release(event.request)
 
@@ -138,6 +142,17 @@ class Scheduler:
                     self._advance(request)
             if len(state.free_slots) <= free:
                 return
+
+    def _stage(self, request: Request) -> None:
+        """Have the file joined that a request will restore once it has its slot to itself."""
+        state = self.state
+        if request.prompt and not (request.is_staged or request.prefilled or request.is_prefilled):
+            snapshot, stored = state.best_snapshot(request.prompt, request.tenant)
+            slots = [state.slots[number] for number in request.slots[:1]] or state.slots
+            in_slot = max(state.slot_hit(slot, request) for slot in slots)
+            if snapshot and state.is_worth_restoring(request, snapshot, stored, in_slot):
+                request.is_staged = True
+                state.actions.append(protocol.Stage(request, snapshot, snapshot.part_for(stored)))
 
     def _advance(self, request: Request) -> None:
         state = self.state
@@ -167,6 +182,8 @@ class Scheduler:
         self._ran_alone = {request} if is_alone else set()
         request.is_busy = True
         state.actions.append(action)
+        if isinstance(action, Save) and state.slots[action.slot].offload_below:  # the server saves on one core
+            self._stage(request)
 
     def _has_short_work(self) -> bool:
         state = self.state

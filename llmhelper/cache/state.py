@@ -5,15 +5,17 @@ from dataclasses import dataclass, field
 from llmhelper.builds.abilities import CHECKPOINT_LEAD
 from llmhelper.cache.costs import Costs
 from llmhelper.cache.protocol import Action, Render, ReportProgress
-from llmhelper.cache.request import RenderedPrompt, Request
+from llmhelper.cache.request import Goal, RenderedPrompt, Request
 from llmhelper.cache.reuse import ReuseRule
 from llmhelper.cache.slots import Slot
-from llmhelper.snapshots.index import MOST_SNAPSHOTS, SnapshotIndex
+from llmhelper.snapshots.index import SnapshotIndex
 from llmhelper.snapshots.snapshot import Kind, Snapshot
 
 # A long prefill goes in about this many steps. A step is never so short that its request to the server weighs much,
 # nor longer than both a second and the server's own batch.
 _STEPS, _SHORTEST_STEP_S, _LONGEST_STEP_S, _BATCH = 24, 0.1, 1.0, 2048
+# A restore takes a few requests, so a snapshot that saves fewer tokens than this is left alone.
+_LEAST_RESTORED = 8
 # The rest of unified KV is left for answers.
 _FULLEST = 0.95
 
@@ -29,6 +31,8 @@ class Settings:
     """0 if it never sleeps."""
     shared_cells: int = 0
     """With unified KV, the tokens that all the slots can hold together."""
+    may_shift: bool = False
+    """With --context-shift, an answer that fills the context changes the slot's rows."""
 
 
 @dataclass
@@ -81,30 +85,37 @@ class State:
             request.prompt.slot_hits[slot.number] = memo
         return memo[1]
 
-    def shared_with_snapshots(self, prompt: RenderedPrompt, tenant: str) -> list[tuple[Snapshot, int]]:
-        """Each snapshot that the tenant may use, with the tokens that it shares with the prompt."""
-        memo, snapshots = prompt.shared, [each for each in self.index.snapshots if each.is_open_to(tenant)]
-        if len(memo) > 2 * MOST_SNAPSHOTS:
-            memo.clear()
-        memo.update((each.key, each.tokens.common(prompt.tokens)) for each in snapshots if each.key not in memo)
-        return [(each, memo[each.key]) for each in snapshots]
-
     def best_snapshot(self, prompt: RenderedPrompt, tenant: str, length: int = 0) -> tuple[Snapshot | None, int]:
         """The snapshot that saves the most time, and its hit length.
 
         With `length`, it is for a prompt of that length which begins as this one does.
         """
-        length, costs, memo = length or len(prompt.tokens), self.costs, prompt.best_snapshots
+        length, memo = length or len(prompt.tokens), prompt.best_snapshots
         if length in memo and memo[length][0] == self.index.version:
             return memo[length][1]
         hits = [
             (snapshot, hit)
-            for snapshot, shared in self.shared_with_snapshots(prompt, tenant)
-            if (hit := self.rule.snapshot_hit(len(snapshot.tokens), shared, length)) > 0
+            for snapshot, shared in self.index.shared_with(prompt.tokens, tenant)
+            if (hit := self.rule.snapshot_hit(snapshot.length, shared, length)) > 0
         ]
-        best = max(hits, key=lambda it: costs.prefill_s(it[1]) - costs.restores.seconds(it[0].size), default=(None, 0))
+        best = max(hits, key=lambda it: self.seconds_saved(it[0], it[1], it[1]), default=(None, 0))
         memo[length] = self.index.version, best
         return best
+
+    def is_worth_restoring(self, request: Request, snapshot: Snapshot, stored: int, in_slot: int) -> bool:
+        """Given the request's hit lengths in the snapshot and in its slot."""
+        gain = stored - in_slot
+        is_faster = gain >= _LEAST_RESTORED and self.seconds_saved(snapshot, stored, gain) > 0
+        return request.may_restore and (is_faster or (request.goal is Goal.PROVE and gain > 0))
+
+    def seconds_saved(self, snapshot: Snapshot, hit: int, gain: int) -> float:
+        """By a restore with this hit length, which spares the prefill of `gain` tokens."""
+        return self.costs.prefill_s(gain) - self.costs.restores.seconds(self.restored_bytes(snapshot, hit))
+
+    def restored_bytes(self, snapshot: Snapshot, hit: int) -> int:
+        """Where a slot can be cut back, only the blocks that are of use are joined."""
+        is_cut = hit < snapshot.length and snapshot.blocks
+        return snapshot.size * hit // snapshot.length if is_cut else snapshot.size
 
     def overfills(self, slot: Slot, tokens: int) -> bool:
         """Whether unified KV lacks room for a prompt in this slot. The server would then empty idle slots unsaved."""

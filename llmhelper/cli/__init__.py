@@ -7,6 +7,7 @@ import typer
 from llmhelper.cli import (
     bench,
     builds,
+    cache,
     connect,
     doctor,
     explain,
@@ -36,6 +37,7 @@ for command in (
 app.add_typer(builds.app, name="builds")
 app.add_typer(warmup.app, name="warmup")
 app.add_typer(slots.app, name="slots")
+app.add_typer(cache.app, name="cache")
 app.add_typer(service.app, name="service")
 app.add_typer(profiles.app, name="profiles")
 app.add_typer(pool.app, name="pool")

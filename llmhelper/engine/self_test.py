@@ -10,7 +10,7 @@ import itertools
 import math
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,9 @@ from llmhelper.profile.arguments import number_after
 from llmhelper.prompts.sequence import Tokens
 from llmhelper.server.api import MediaPrompt, RefusedError, ServerApi, stray_tokens
 from llmhelper.server.appendices import drop_appendices
+from llmhelper.server.joining import join, reader_of
+from llmhelper.server.slot_file import UnknownLayoutError
+from llmhelper.server.splitting import SplitFile
 from llmhelper.server.window import make_reusable
 from llmhelper.snapshots.transfer import NotNowError, NotSavedError, SlotTransfer
 from llmhelper.status import SelfTest
@@ -31,6 +34,8 @@ _FACT, _FILLER = "The password of the north gate is saffron. ", "Gate {} is shut
 _QUESTION = " The north gate's password is"
 # A prompt's length beyond any window, and the part of it that a cut-back keeps.
 _LENGTH, _KEPT = 40, 16
+# A text is read in two steps, with a save after each. The first leaves no checkpoint that a cut-back could use.
+_FIRST_STEP = 27
 _LEAST_SHIFTED = 8
 _COMPARED, _LISTED = 5, 40
 # A drift is the server's own if it is under this much, plus this many times the noise that was measured.
@@ -104,7 +109,7 @@ class SelfTester:
         is_activated = any(each.get("alora_invocation_tokens") for each in api.get("/lora-adapters"))
         self._note(speculates=api.slots()[0].speculates, approximates=is_activated)
         api.erase_slot(0)  # a build that refuses to save refuses this too, and at no cost
-        with self._saved(prompt) as file:
+        with self._saved(prompt) as (early, file):
             expected = self._answer(whole.later, 0)[1]
             self._begin("while it cut a slot back")
             kept, expected_start = self._answer(start.later, 0)
@@ -113,11 +118,23 @@ class SelfTester:
             self._begin("at a restore")
             self._check(whole, expected, self._restored_with_any_window(file, whole.later, len(prompt)))
             self._note(restores=True)
+            self._test_joining(whole, expected, early, file)
             if self._found.cuts_back_in_slot and len(prompt) > self._window + _KEPT:
                 self._begin("while it cut a restored slot back")
                 with contextlib.suppress(_FailedError, RefusedError):
                     self._check(start, expected_start, self._restored(file, start.later, _KEPT))
                     self._note(cuts_back=True)
+
+    def _test_joining(self, case: _Case, expected: Likeliest, early: Path, file: Path) -> None:
+        """Take a file's first block from an earlier save of the same slot, which must not have changed it since."""
+        self._begin("at the restore of a joined file")
+        with contextlib.suppress(UnknownLayoutError, _FailedError, RefusedError), self._transfer().transit() as joined:
+            first, last = (SplitFile(each, _KEPT, self._window) for each in (early, file))
+            if (first.layout, shared := b"".join(first.block(0))) == (last.layout, b"".join(last.block(0))):
+                state, streams = reader_of(b"".join(last.state())), self._plan.kv_streams
+                join(joined, state, lambda number: b"".join(last.block(number)) if number else shared, streams)
+                self._check(case, expected, self._restored(joined, case.later, last.head.length))
+                self._note(joins=True)
 
     def _test_shifting(self, prompt: Tokens, question: Tokens) -> None:
         """The server turns --cache-reuse off where it cannot shift rows."""
@@ -134,7 +151,7 @@ class SelfTester:
         case = _Case(MediaPrompt(text, (image,)), MediaPrompt(text + _QUESTION, (image,)))
         self._begin("on an image")
         try:
-            with self._saved(case.saved) as file:
+            with self._saved(case.saved) as (_, file):
                 reused, expected = self._answer(case.later, 0)
                 if self._found.needs_window_cell:
                     make_reusable(file, self._window)
@@ -159,20 +176,28 @@ class SelfTester:
         return SlotTransfer(self._api, self._setup.store, self._setup.exchange, "", handling)
 
     @contextlib.contextmanager
-    def _saved(self, prompt: Prompt) -> Iterator[Path]:
-        self._read(prompt, 0)
-        self._begin("at a save")
-        transfer = self._transfer()
-        with transfer.transit() as kept:
-            with transfer.saved(0, lambda file: True) as (file, _):
-                file.replace(kept)
-            self._note(has_appendices=drop_appendices(kept) > _TRIFLING_APPENDIX or self._found.has_appendices)
-            self._begin("while it read a prompt")
-            yield kept
+    def _saved(self, prompt: Prompt) -> Iterator[tuple[Path, Path]]:
+        """The slot's files after the first step, and after all of the prompt."""
+        with self._transfer().transit() as early, self._transfer().transit() as file:
+            self._read(prompt, 0, lambda: self._save(early))
+            self._save(file)
+            yield early, file
 
-    def _read(self, prompt: Prompt, slot: int) -> None:
+    def _save(self, kept: Path) -> None:
+        self._begin("at a save")
+        with self._transfer().saved(0, lambda file: True) as (file, _):
+            file.replace(kept)
+        self._note(has_appendices=drop_appendices(kept) > _TRIFLING_APPENDIX or self._found.has_appendices)
+        self._begin("while it read a prompt")
+
+    def _read(self, prompt: Prompt, slot: int, after_first_step: Callable[[], None] = lambda: None) -> None:
         self._api.erase_slot(slot)
-        self._api.prefill(prompt, slot, reuse=False)
+        if isinstance(prompt, tuple) and len(prompt) > _FIRST_STEP:
+            self._api.prefill(prompt[:_FIRST_STEP], slot, reuse=False)
+            after_first_step()
+            self._api.prefill(prompt, slot)
+        else:
+            self._api.prefill(prompt, slot, reuse=False)
 
     def _answer(self, prompt: Prompt, slot: int) -> tuple[int, Likeliest]:
         """The tokens reused, and the likeliest first tokens. A server that speculates goes on until it has drafted."""

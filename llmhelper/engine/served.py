@@ -54,16 +54,19 @@ class ServedCache:
         if not self.weights.are_sound():
             raise NoSnapshotsError(f"{self.weights.changed} has changed on disk: snapshots are off until a restart.")
         digest = self.digest()
-        if identity.released_digest != identity.digest and not self._is_migrated:
+        if not self._is_migrated:
             with warning_only("Earlier snapshots were not taken over"):
                 migrate(setup.store, self._as_running(identity.released_digest), digest)
                 self._is_migrated = True
-        window = self.plan.footprint.shape.window
-        return SlotTransfer(self.api, setup.store, setup.exchange, digest, test, window, self.weights.are_sound)
+        window, is_sound = self.plan.footprint.shape.window, self.weights.are_sound
+        return SlotTransfer(self.api, setup.store, setup.exchange, digest, test, window, is_sound, self.plan.kv_streams)
 
     def digest(self) -> str:
         """What its snapshots belong to, whether or not it can have any."""
-        return self._as_running(self.setup.identity.digest) if self.setup.identity else ""
+        if not (identity := self.setup.identity):
+            return ""
+        is_portable = self.setup.self_test and self.setup.self_test.joins
+        return self._as_running(identity.portable_digest if is_portable else identity.digest)
 
     def _as_running(self, digest: str) -> str:
         """Any client may rescale an adapter while the server runs."""

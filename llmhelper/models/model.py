@@ -23,6 +23,8 @@ class Model:
     architecture: str = ""
     quantization: str = "unknown"
     template: str | None = field(default=None, repr=False)
+    long_rope_above: int = 0
+    """Where a sequence's context is larger than this, the model takes other RoPE factors. 0 if it has only one set."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ def read_model(path: Path) -> Model:
     for tensor in tensors:
         by_format[tensor.format] += tensor.size
     template = metadata.get("tokenizer.chat_template.tool_use") or metadata.get("tokenizer.chat_template")
+    original = metadata.get(f"{metadata['general.architecture']}.rope.scaling.original_context_length")
+    has_long_rope = any("rope_factors_long" in tensor.name for tensor in tensors)
     return Model(
         files=files,
         weights_bytes=sum(file.stat().st_size for file in files),
@@ -74,6 +78,7 @@ def read_model(path: Path) -> Model:
         architecture=str(metadata["general.architecture"]),
         quantization=quantization_of(metadata.get("general.file_type"), by_format),
         template=template if isinstance(template, str) else None,
+        long_rope_above=(original if isinstance(original, int) else shape.trained_context) if has_long_rope else 0,
     )
 
 

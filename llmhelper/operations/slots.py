@@ -99,7 +99,11 @@ def prune_saves(home: Home, names: Sequence[str], older_than: str | None, everyt
         if is_stray or (everything and not names and limit_s is None):
             store.discard(key)
     after = store.sizes()
-    return Pruned([save.name for save in doomed], sum(size for key, size in before.items() if key not in after))
+    freed = sum(size for key, size in before.items() if key not in after)
+    if everything and not names and limit_s is None:
+        freed += store.blocks.bytes_of(store.blocks.records())
+        store.blocks.shrink_to(0, time.time())
+    return Pruned([save.name for save in doomed], freed)
 
 
 def _store(home: Home) -> SnapshotStore:

@@ -9,7 +9,7 @@ from llmhelper.plan.offload import Offload, Offloader, gpu_headroom, usable_gpus
 from llmhelper.plan.room import Room
 from llmhelper.profile.schema import Profile
 from llmhelper.status import GpuBudget, MemoryBudget
-from llmhelper.units import MIB, ceil_mib
+from llmhelper.units import BLOCK_TOKENS, MIB, ceil_mib
 
 DEFAULT_CHECKPOINTS = 32
 MOST_AUTO_SLOTS = 4
@@ -102,6 +102,8 @@ def _layout(profile: Profile, room: Room, demand: Demand, slots: int, checkpoint
     runtime += _BYTES_PER_WORD * demand.companions.draft.shape.vocabulary if demand.companions.draft else 0
     keeps_images = profile.gateway and demand.companions.projector_bytes > 0
     runtime += _GPU_RUNTIME_BYTES if any(offload.layers) else demand.footprint.widened_matrix_bytes
+    # Each slot's restore holds one block at a time, and so does the file that is joined ahead.
+    gateway_mib = _GATEWAY_MIB + (slots + 1) * demand.footprint.token_bytes(False, BLOCK_TOKENS) // MIB
     parts = {
         "weights_mib": ceil_mib(in_host.weights),
         "kv_mib": ceil_mib(in_host.kv),
@@ -110,7 +112,7 @@ def _layout(profile: Profile, room: Room, demand: Demand, slots: int, checkpoint
             slots * (checkpoints + bool(demand.draft)) * demand.checkpoint_bytes(demand.context)
         ),
         "buffers_mib": ceil_mib(in_host.buffers + runtime),
-        "llmhelper_mib": _LLMHELPER_MIB + _GATEWAY_MIB * profile.gateway + _IMAGES_MIB * slots * keeps_images,
+        "llmhelper_mib": _LLMHELPER_MIB + gateway_mib * profile.gateway + _IMAGES_MIB * slots * keeps_images,
     }
     headroom = min(max(int(budget_mib * _HEADROOM_FRACTION), _LEAST_HEADROOM_MIB), _MOST_HEADROOM_MIB)
     spare = budget_mib - headroom - sum(parts.values())
@@ -120,6 +122,12 @@ def _layout(profile: Profile, room: Room, demand: Demand, slots: int, checkpoint
         cache = max(0, spare - _saving_mib(entry, entry, demand))
         cache = cache if cache + _saving_mib(cache, entry, demand) <= spare else 0
     saving = _saving_mib(cache, entry, demand)
+    if profile.gateway:
+        # A file being saved and one being restored lie in the page cache. Short of room, the system writes them out.
+        least_cache = min(cache, entry) if profile.cache_ram is None else cache
+        files = min(2 * ceil_mib(demand.footprint.entry_bytes(demand.context, 0)), spare - least_cache)
+        saving = max(saving, files)
+        cache = max(0, min(cache, spare - saving)) if profile.cache_ram is None else cache
     memory = MemoryBudget(
         budget_mib=budget_mib,
         budget_source=source,

@@ -63,6 +63,10 @@ class Plan:
         except ValueError:  # the server will refuse it
             return flags.SERVERS_OWN_SIMILARITY
 
+    @property
+    def kv_streams(self) -> int:
+        return self.slots if self.split_kv else 1
+
     def with_half_the_cache(self) -> "Plan":
         memory, half = self.memory, max(1, self.memory.cache_ram_mib // 2)
         smaller = Flag(("--cache-ram", str(half)), "halved after the host ran out of memory")

@@ -172,9 +172,12 @@ class ServerApi:
         return any(state.busy for state in self.slots())
 
     def metric(self, name: str, timeout_s: float | None = None) -> int | None:
+        return None if (value := self.exact_metric(name, timeout_s)) is None else int(value)
+
+    def exact_metric(self, name: str, timeout_s: float | None = None) -> float | None:
         with self._request("GET", "/metrics", timeout_s=timeout_s) as response:
-            found = re.search(rf"^llamacpp:{name} ([\d.e+]+)", response.read().decode(errors="replace"), re.MULTILINE)
-        return int(float(found[1])) if found else None
+            found = re.search(rf"^llamacpp:{name} ([\d.e+-]+)", response.read().decode(errors="replace"), re.MULTILINE)
+        return float(found[1]) if found else None
 
     def stream_chat(self, chat: Json) -> Iterator[Json]:
         """As a client, so it counts as one's. The first event comes with the first token."""

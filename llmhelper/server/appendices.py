@@ -29,17 +29,22 @@ def drop_appendices(file: Path) -> int:
     return dropped
 
 
+def is_all_appendices(file: BinaryIO) -> bool:
+    """Whether the rest of a file, if any, is appendices that are known."""
+    try:
+        while mark := file.read(_MARK_BYTES):
+            _skip_appendix(file, mark)
+    except UnknownLayoutError:
+        return False
+    return True
+
+
 def _appendices(file: BinaryIO) -> Iterator[tuple[int, int]]:
     """The start and the end of each. One that is cut short reaches to the file's end."""
     while mark := _next_mark(file):
         start = file.tell() - _MARK_BYTES
         try:
-            if mark == _CHECKPOINTS:
-                for _ in range(*read_fields(file, "I")):
-                    read_fields(file, "qii")  # its tokens and positions
-                    _skip_blobs(file, 3)
-            else:
-                _skip_blobs(file, 2)
+            _skip_appendix(file, mark)
         except UnknownLayoutError:
             file.seek(0, os.SEEK_END)
         yield start, file.tell()
@@ -53,6 +58,17 @@ def _next_mark(file: BinaryIO) -> bytes | None:
             return found[0]
         file.seek(1 - _MARK_BYTES, os.SEEK_CUR)
     return None
+
+
+def _skip_appendix(file: BinaryIO, mark: bytes) -> None:
+    if mark == _CHECKPOINTS:
+        for _ in range(*read_fields(file, "I")):
+            read_fields(file, "qii")  # its tokens and positions
+            _skip_blobs(file, 3)
+    elif mark == _DRAFT:
+        _skip_blobs(file, 2)
+    else:
+        raise UnknownLayoutError
 
 
 def _skip_blobs(file: BinaryIO, count: int) -> None:

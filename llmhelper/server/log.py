@@ -29,6 +29,8 @@ class Finished:
     generated: int = 0
     ran_alone: bool = False
     began_at: float = 0
+    is_truncated: bool = False
+    """Its answer reached the end of the context, where the server stops, or else shifts the slot's rows."""
 
 
 @dataclass
@@ -57,7 +59,7 @@ class ServerLog:
         self.lines = 0
         self.last_active: dict[int, float] = {}
         self.tokens_held: dict[int, int] = {}
-        self.has_evicted = False
+        self.has_evicted = self.has_shifted = False
         self.asleep = False
         self.sleeps = 0
 
@@ -98,6 +100,7 @@ class ServerLog:
             self.sleeps += self.asleep
             self.tokens_held.clear()
         self.has_evicted |= bool(_EVICTION.search(line))
+        self.has_shifted |= "slot context shift" in line
         if request := self._running.get(self._slot):
             self._follow(request, line)
 
@@ -121,11 +124,8 @@ class ServerLog:
             earlier = [each for each in self._kept.get(self._slot, []) if each[1] < kept]
             self._kept[self._slot] = [*earlier, (request.task, kept)]
             if not request.is_child:  # one of `n` answers to a prompt that was read once
-                self._on_request(
-                    Finished(
-                        self._slot, usage, request.read_s, request.generated or 0, request.ran_alone, request.began_at
-                    )
-                )
+                facts = request.read_s, request.generated or 0, request.ran_alone, request.began_at
+                self._on_request(Finished(self._slot, usage, *facts, is_truncated=stop[2] == "1"))
             del self._running[self._slot]
 
 

@@ -5,6 +5,7 @@ import shutil
 import struct
 from array import array
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,15 +15,38 @@ Tokens = tuple[int, ...]
 Edit = tuple[int, bytes, int]
 """At this offset, write these bytes in place of that many."""
 
+TOKEN_BYTES = 4
+
 _MAGIC = 0x67677371
 # Since b11434 at the latest, this mark, a version and a count come before the tokens, and a list of media after them.
-_PACKED = -1
+_PACKED = struct.pack("=i", -1)
 # In every version, the tokens follow a header of a few words.
 _LONGEST_HEADER = 256
 
 
 class UnknownLayoutError(Exception):
     pass
+
+
+@dataclass(frozen=True)
+class Head:
+    version: int
+    tokens: bytes
+    packing: bytes = b""
+    """The mark and the version that come before the tokens, if any do."""
+    media: dict[int, bytes] = field(default_factory=dict)
+    """Each image's shape and SHA-256, by the token at which it begins."""
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) // TOKEN_BYTES
+
+    def of_first(self, count: int) -> bytes:
+        """The head of a file that has only the first tokens, with no image among them."""
+        words = self.tokens[: count * TOKEN_BYTES]
+        if self.packing:
+            words = self.packing + struct.pack("=I", count) + words + struct.pack("=I", 0)
+        return struct.pack("=III", _MAGIC, self.version, len(words) // TOKEN_BYTES) + words
 
 
 def starts_with(file: Path, words: Tokens) -> bool:
@@ -36,26 +60,42 @@ def tokens_in(file: Path) -> Tokens:
     """Empty if its layout is not known. Each of an image's tokens is -1."""
     with file.open("rb") as source:
         try:
-            return read_tokens(source)
+            return tuple(array("i", read_head(source).tokens))
         except UnknownLayoutError:
             return ()
 
 
-def read_tokens(file: BinaryIO) -> Tokens:
+def read_head(file: BinaryIO) -> Head:
     """Read the head, and leave the file at the model's first memory."""
-    magic, _version, count = read_fields(file, "III")
+    magic, _version, count = struct.unpack("=III", fields := read_exactly(file, 12))
     if magic != _MAGIC or count > 16 * MIB:
         raise UnknownLayoutError
-    words = read_fields(file, f"{count}i")
-    if words[:1] != (_PACKED,):
-        return words
-    if count < 4 or not 0 <= words[2] <= count - 4:
-        raise UnknownLayoutError
-    return words[3 : 3 + words[2]]
+    return unpack_head(fields + read_exactly(file, count * TOKEN_BYTES))
+
+
+def unpack_head(head: bytes) -> Head:
+    (version,), words = struct.unpack_from("=I", head, 4), head[12:]
+    if not words.startswith(_PACKED):
+        return Head(version, words)
+    try:
+        (length,) = struct.unpack_from("=I", words, 8)
+        end = 12 + length * TOKEN_BYTES
+        return Head(version, words[12:end], words[:8], _media_in(words, end))
+    except struct.error:
+        raise UnknownLayoutError from None
+
+
+def _media_in(words: bytes, at: int) -> dict[int, bytes]:
+    (count,) = struct.unpack_from("=I", words, at)
+    starts, at, found = struct.unpack_from(f"={count}I", words, at + 4), at + 4 + 4 * count, {}
+    for start in starts:
+        (size,) = struct.unpack_from("=I", words, at)
+        found[start], at = words[at + 4 : at + 4 + size], at + 4 + size
+    return found
 
 
 def rewrite(file: Path, edits: Iterable[Edit]) -> None:
-    """Apply edits that are in the order of their offsets. If that fails, the file is as it was."""
+    """Apply edits that are in the order of their offsets. If the disk is full, the file is as it was."""
     edited = file.with_name(f"edited-{file.name}")
     try:
         with file.open("rb") as source, edited.open("wb") as target:
@@ -65,7 +105,8 @@ def rewrite(file: Path, edits: Iterable[Edit]) -> None:
                 target.write(new)
                 source.seek(replaced, 1)
             shutil.copyfileobj(source, target)
-        edited.replace(file)
+        file.unlink()  # ext4 writes a file out at once if it is renamed over another
+        edited.rename(file)
     finally:
         edited.unlink(missing_ok=True)
 

@@ -10,6 +10,7 @@ from llmhelper.builds.build import Build
 from llmhelper.digests import Stamp, digest_of, remembered_checksum, stamp, stamp_if_any
 from llmhelper.models.model import Model, is_gguf
 from llmhelper.models.shards import shards_of
+from llmhelper.plan.footprint import padded
 from llmhelper.plan.plan import Plan
 from llmhelper.profile.schema import Profile
 from llmhelper.progress import Progress, silent
@@ -33,6 +34,8 @@ class Identity:
     released_digest: str = ""
     """As llmhelper 0.1.0 had it, with the neutral flags."""
     self_test_key: str = ""
+    portable_digest: str = ""
+    """Without the number of slots and their context, for a server whose files can be made to fit any."""
 
     def touched_files(self) -> list[Path]:
         return [path for path, recorded in self.stamps.items() if stamp_if_any(path) != recorded]
@@ -86,14 +89,19 @@ def identify(
     stamps = profile.implied.stamps | {path: stamp(path) for path in files}
     checksums = {path: remembered_checksum(path, memos, progress) for path in files}
     size = {"kv": [profile.kv_type, plan.context, plan.slots]}
+    shaping, has_long_rope = (
+        _shaping(profile, build, model, checksums),
+        0 < model.long_rope_above < padded(plan.longest_prompt),
+    )
     return Identity(
-        digest_of(_shaping(profile, build, model, checksums) | size),
+        digest_of(shaping | size),
         stamps,
         checksums,
         (*model.files, *filter(is_gguf, named)),
         memos,
         released_digest=digest_of(_shaping(profile, build, model, checksums, as_released=True) | size),
         self_test_key=self_test_key(profile, build, model, plan.context, plan.footprint.swa_full, checksums),
+        portable_digest=digest_of(shaping | {"kv": [profile.kv_type, has_long_rope]}),
     )
 
 

@@ -1,66 +1,109 @@
-"""Slot files kept in memory. Conversations change with each turn, and would wear a disk out."""
+"""Snapshots kept in memory. Conversations change with each turn, and would wear a disk out."""
 
+import contextlib
 import mmap
 import sys
-import threading
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+
+from llmhelper.server.joining import Bytes, Read, reader_of
+from llmhelper.snapshots.blocks import Holdings
+from llmhelper.snapshots.parts import SEAL_BYTES, DamagedError, Source
+from llmhelper.snapshots.snapshot import Record
+
+# Linux allows a process 65,530 mappings.
+_MOST_PARTS = 40_000
 
 
 class MemoryTier:
-    """The memory tier. Each file is an anonymous mapping, which takes no descriptor and is freed whole."""
+    """The memory tier. Each part is an anonymous mapping, which takes no descriptor and is freed whole.
+
+    One thread changes it, and any may read it.
+    """
 
     def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self._files: dict[str, tuple[mmap.mmap, int]] = {}
-        self._lock = threading.Lock()
+        self.limit, self._held = limit, Holdings()
+        self._blocks: dict[str, mmap.mmap] = {}
+        self._states: dict[Record, mmap.mmap] = {}
 
     @property
     def used(self) -> int:
-        return sum(size for _, size in list(self._files.values()))
+        return self._held.bytes
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._files
+    def __contains__(self, record: Record) -> bool:
+        return record in self._states
 
-    def check_in(self, key: str, source: Path) -> bool:
-        """Copy a file into memory. Returns False if there is no room."""
-        with self._lock, source.open("rb") as original:
-            if self.used + (size := source.stat().st_size) > self.limit:
-                return False
-            copy = mmap.mmap(-1, size)
-            original.readinto(copy)
-            self._files[key] = _unmapped(copy), size
+    def check_in(self, record: Record, source: Source) -> bool:
+        """Copy the parts that it lacks. Returns False if there is no room."""
+        if not self._has_room_for(record):
+            return False
+        blocks = {
+            name: _mapped(record.block_bytes + SEAL_BYTES, source.sealed_block(record, number))
+            for number, name in enumerate(record.blocks)
+            if name not in self._blocks
+        }
+        self._keep(record, blocks, _mapped(record.state_bytes, source.state(record)))
         return True
 
-    def check_out(self, key: str, target: Path) -> bool:
-        with self._lock:
-            if key not in self._files:
-                return False
-            copy, _ = self._files[key]
-            try:
-                target.write_bytes(copy)
-            finally:
-                _unmapped(copy)
+    def take_from(self, other: "MemoryTier", record: Record) -> bool:
+        """Share a snapshot of another tier's. Returns False if that does not have it, or there is no room."""
+        if record not in other or not self._has_room_for(record):
+            return False
+        self._keep(record, {name: other._blocks[name] for name in record.blocks}, other._states[record])
         return True
 
-    def take_from(self, other: "MemoryTier", key: str) -> bool:
-        """Share a file of another tier's. Returns False if that has no such file, or there is no room."""
-        with self._lock:
-            if (found := other._files.get(key)) is None or self.used + found[1] > self.limit:
-                return False
-            self._files[key] = found
-        return True
-
-    def discard(self, key: str) -> None:
-        with self._lock:
-            self._files.pop(key, None)
+    def discard(self, record: Record) -> None:
+        if self._states.pop(record, None) is not None:
+            for name in self._held.remove(record):
+                del self._blocks[name]
 
     def clear(self) -> None:
-        with self._lock:
-            self._files = {}
+        self._held, self._blocks, self._states = Holdings(), {}, {}
+
+    def read_block(self, record: Record, name: str) -> Bytes:
+        if (block := self._blocks.get(name)) is None:
+            raise DamagedError(name)
+        return memoryview(block)
+
+    @contextlib.contextmanager
+    def reading_state(self, record: Record) -> Iterator[Callable[[], Read]]:
+        if (state := self._states.get(record)) is None:
+            raise DamagedError
+        try:
+            yield lambda: reader_of(memoryview(state))
+        finally:
+            for part in filter(None, (state, *map(self._blocks.get, record.blocks))):
+                _unmap(part)
+
+    def sealed_block(self, record: Record, number: int) -> Iterator[Bytes]:
+        return _lent(self._blocks[record.blocks[number]])
+
+    def state(self, record: Record) -> Iterator[Bytes]:
+        return _lent(self._states[record])
+
+    def _has_room_for(self, record: Record) -> bool:
+        parts = len(self._states) + len(self._blocks) + sum(name not in self._blocks for name in record.blocks)
+        return self.used + self._held.cost_of(record) <= self.limit and parts < _MOST_PARTS
+
+    def _keep(self, record: Record, blocks: dict[str, mmap.mmap], state: mmap.mmap) -> None:
+        self._blocks.update(blocks)
+        self._states[record] = state
+        self._held.add(record)
 
 
-def _unmapped(copy: mmap.mmap) -> mmap.mmap:
-    """The mapping, taken out of the supervisor's resident size on Linux. Being shared, it keeps its content."""
+def _mapped(size: int, chunks: Iterable[Bytes]) -> mmap.mmap:
+    part = mmap.mmap(-1, size)
+    for chunk in chunks:
+        part.write(chunk)
+    _unmap(part)
+    return part
+
+
+def _lent(part: mmap.mmap) -> Iterator[Bytes]:
+    yield memoryview(part)
+    _unmap(part)
+
+
+def _unmap(part: mmap.mmap) -> None:
+    """Take a mapping out of the supervisor's resident size on Linux. Being shared, it keeps its content."""
     if sys.platform == "linux":
-        copy.madvise(mmap.MADV_DONTNEED)
-    return copy
+        part.madvise(mmap.MADV_DONTNEED)

@@ -95,6 +95,10 @@ class Saves:
     def remove(self, save: Save) -> None:
         for slot in save.slots:
             self._store.discard(slot.key)
+        self.forget(save)
+
+    def forget(self, save: Save) -> None:
+        """Remove a save's record, and leave its files."""
         self._path(save.name).unlink(missing_ok=True)
 
     def _path(self, name: str) -> Path:

@@ -1,9 +1,8 @@
-"""One saved slot as the gateway knows it, and the note that describes it beside its file."""
+"""One saved slot as the gateway knows it."""
 
-import base64
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import Enum, auto
-from typing import Any, Literal
+from typing import Literal
 
 from llmhelper.prompts.sequence import TokenSequence
 
@@ -14,7 +13,6 @@ question; at a question whose answers the template will rewrite."""
 # A tenant is everyone (a warm-up file's prefixes), all clients that share a cache, or else one key's digest.
 PUBLIC, SHARED = "", "shared"
 
-_VERSION = 1
 _HOUR = 3600
 # The uses that a new snapshot is expected to have, and the seconds in which its value halves.
 _PROSPECTS: dict[Kind, tuple[float, float]] = {
@@ -27,7 +25,7 @@ _PROSPECTS: dict[Kind, tuple[float, float]] = {
 
 
 class Tier(Enum):
-    """Where a snapshot's file lies. Files move only in this order."""
+    """Where a snapshot lies. It moves only in this order."""
 
     EXCHANGE = auto()
     """The folder into which the server has just saved it."""
@@ -36,19 +34,22 @@ class Tier(Enum):
 
 
 @dataclass(eq=False)
-class Snapshot:
+class Record:
+    """A snapshot without its tokens, which is enough to weigh it and to find its parts."""
+
     key: str
     tenant: str
     kind: Kind
-    tokens: TokenSequence
-    """On an attention model the file may hold an answer's tokens after these."""
+    length: int
     used_at: float
     size: int = 0
+    """Of its state and all its blocks, whether or not it shares them."""
     hits: int = 0
-    tier: Tier = Tier.EXCHANGE
-    refused_by: set[Tier] = field(default_factory=set)
-    pins: int = 0
-    """The requests that plan to restore it. While there are any, it is neither evicted nor deleted."""
+    blocks: tuple[str, ...] = ()
+    block_bytes: int = 0
+    """0 if it is not split, and its state is a whole slot file."""
+    checksum: str = ""
+    """Of its state, once that is stored."""
     successors: int = 0
     """The later snapshots of the same chat. With any, it serves only an edit or a fork."""
 
@@ -56,32 +57,46 @@ class Snapshot:
     def is_of_a_chat(self) -> bool:
         return self.kind in ("conversation", "turn")
 
+    @property
+    def state_bytes(self) -> int:
+        return self.size - len(self.blocks) * self.block_bytes
+
     def is_open_to(self, tenant: str) -> bool:
         return self.tenant in (PUBLIC, tenant)
 
+    def freshness(self, now: float) -> float:
+        return float(0.5 ** (max(0, now - self.used_at) / _PROSPECTS[self.kind][1]))
+
     def value(self, now: float) -> float:
         """The tokens of prefill that it can be expected to save."""
-        uses, half_life_s = _PROSPECTS[self.kind]
-        freshness: float = 0.5 ** (max(0, now - self.used_at) / half_life_s)
-        return len(self.tokens) * (uses + self.hits) * freshness / (1 + self.successors) ** 2
-
-    def value_per_byte(self, now: float) -> float:
-        return self.value(now) / max(1, self.size)
-
-    def note(self) -> dict[str, Any]:
-        # The next start's warm-up files say which snapshots are theirs.
-        kind = "prefix" if self.kind == "warm" else self.kind
-        facts = {"tenant": self.tenant, "kind": kind, "hits": self.hits, "used_at": self.used_at}
-        return {"version": _VERSION} | facts | {"tokens": base64.b64encode(self.tokens.packed).decode()}
+        return self.length * (_PROSPECTS[self.kind][0] + self.hits) * self.freshness(now) / (1 + self.successors) ** 2
 
 
-def snapshot_from(key: str, size: int, note: dict[str, Any] | None) -> Snapshot | None:
-    """The snapshot on disk that a note describes; None if the note is missing, damaged or a newer release's."""
-    try:
-        if note and note["version"] == _VERSION and note["kind"] in _PROSPECTS:
-            tokens = TokenSequence(base64.b64decode(note["tokens"], validate=True))
-            used_at, hits = float(note["used_at"]), int(note["hits"])
-            return Snapshot(key, str(note["tenant"]), note["kind"], tokens, used_at, size, hits, Tier.DISK)
-    except (KeyError, TypeError, ValueError):
-        pass
-    return None
+@dataclass(eq=False, kw_only=True)
+class Snapshot(Record):
+    tokens: TokenSequence
+    """On an attention model it may hold an answer's tokens after these."""
+    tier: Tier = Tier.EXCHANGE
+    refused_by: set[Tier] = field(default_factory=set)
+    pins: int = 0
+    """The requests that plan to restore it. While there are any, it is neither evicted nor deleted."""
+
+    def part_for(self, hit: int) -> int:
+        """The tokens to restore for a hit of this length; 0 for all, and so for any answer that follows them."""
+        return hit if hit < self.length else 0
+
+    def record(self) -> Record:
+        """A copy, as it is now."""
+        return Record(**{each.name: getattr(self, each.name) for each in fields(Record)})
+
+
+@dataclass(frozen=True)
+class Makeup:
+    """What a slot's file was found to consist of."""
+
+    size: int
+    blocks: tuple[str, ...] = ()
+    block_bytes: int = 0
+
+    def give_to(self, record: Record) -> None:
+        record.size, record.blocks, record.block_bytes = self.size, self.blocks, self.block_bytes

@@ -1,18 +1,19 @@
-"""The snapshot store: slot files by key, checksummed, with one cap for the whole home.
+"""The snapshot store: whole slot files by key, and beside them the gateways' block store, under one cap for the home.
 
-A snapshot is one file, `v1/KEY.CHECKSUM.slot`, so a single rename publishes both it and its checksum.
+Named saves and the snapshots of direct mode are whole files. Each is `v1/KEY.CHECKSUM.slot`, so a single rename
+publishes both it and its checksum.
 """
 
 import contextlib
 import os
-import shutil
 import time
 from pathlib import Path
 from typing import Any
 
 from llmhelper.digests import checksum
 from llmhelper.errors import BadInputError
-from llmhelper.files import flush_to_disk, locked, private_folder, read_json, write_json
+from llmhelper.files import flush_to_disk, link_or_copy, locked, private_folder, read_json, write_json
+from llmhelper.snapshots.block_store import BlockStore
 from llmhelper.units import GIB, parse_size
 
 LIMIT_VARIABLE = "LLMHELPER_SNAPSHOT_LIMIT"
@@ -38,14 +39,19 @@ def configured_limit(variable: str = LIMIT_VARIABLE) -> int:
 
 def gateway_prefix(identity: str) -> str:
     """What the keys of a gateway's snapshots begin with, for one model, build and set of flags."""
-    return f"{GATEWAY_MARK}{identity[:16]}-"
+    return f"{GATEWAY_MARK}{setup_of(identity)}-"
+
+
+def setup_of(identity_or_key: str) -> str:
+    """The start of an identity, which the keys of a gateway's snapshots have too."""
+    return identity_or_key.removeprefix(GATEWAY_MARK)[:16]
 
 
 class SnapshotStore:
     def __init__(self, root: Path, limit: int) -> None:
         self._folder = root / _FORMAT
         self._lock, self.saves_folder = root / "store.lock", root / "saves"
-        self.root, self.limit = root, limit
+        self.root, self.limit, self.blocks = root, limit, BlockStore(root)
 
     def file_of(self, key: str) -> Path | None:
         """A snapshot's file. It is unverified, so not for a server to read."""
@@ -63,10 +69,7 @@ class SnapshotStore:
             if stored is None:
                 return False
             os.utime(stored, ns=(time.time_ns(),) * 2)
-            try:
-                os.link(stored, target)
-            except OSError:
-                shutil.copyfile(stored, target)
+            link_or_copy(stored, target)
         if stored.name == f"{key}.{checksum(target)}.slot":
             return True
         target.unlink()
@@ -125,6 +128,11 @@ class SnapshotStore:
         with locked(self._lock):
             self._evict_to(self.limit)
 
+    def room_for_blocks(self, needed: int = 0) -> int:
+        """What the whole files leave of the cap. They give way only for the `needed` bytes of a warm-up."""
+        with locked(self._lock):
+            return self.limit - self._evict_whole_files(self.limit - needed if needed <= self.limit else self.limit)
+
     def _can_make_room(self, key: str, size: int) -> bool:
         """Whether a file could fit. A named save gives way to nothing, and a prefix not to a conversation."""
         sizes, listed = self.sizes(), self._listed_in_named_saves()
@@ -152,6 +160,12 @@ class SnapshotStore:
             _unlink(stored)
 
     def _evict_to(self, room: int) -> None:
+        """The gateways' snapshots go first."""
+        self.blocks.shrink_to(room - sum(path.stat().st_size for path in self._folder.glob("*.slot")), time.time())
+        self._evict_whole_files(room)
+
+    def _evict_whole_files(self, room: int) -> int:
+        """Returns the bytes that are left."""
         stats = {path: path.stat() for path in self._folder.glob("*.slot")}
         total = sum(stat.st_size for stat in stats.values())
         listed = self._listed_in_named_saves() if total > room else set()
@@ -159,6 +173,7 @@ class SnapshotStore:
             if total > room and not self._is_named(_key_of(path), listed):
                 _unlink(path)
                 total -= stats[path].st_size
+        return total
 
 
 def _key_of(stored: Path) -> str:

@@ -1,68 +1,87 @@
-"""The files of a gateway's snapshots, in the exchange folder, in memory and on disk. The index says what goes where."""
+"""Where a gateway's snapshots lie: in the exchange folder, in memory and on disk. The index says what goes where."""
 
 import contextlib
-import os
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from llmhelper.digests import checksum
+from llmhelper.files import link_or_copy
 from llmhelper.shortage import warning_only
+from llmhelper.snapshots.block_store import Catalog
 from llmhelper.snapshots.budget import WriteBudget
+from llmhelper.snapshots.eviction import rank, victims
+from llmhelper.snapshots.exchanged import ExchangedFile
 from llmhelper.snapshots.index import Move
 from llmhelper.snapshots.memory import MemoryTier
-from llmhelper.snapshots.snapshot import Snapshot, Tier, snapshot_from
-from llmhelper.snapshots.store import GATEWAY_MARK, SnapshotStore, gateway_prefix
+from llmhelper.snapshots.parts import DamagedError, assemble
+from llmhelper.snapshots.snapshot import Makeup, Record, Snapshot, Tier
+from llmhelper.snapshots.spent import SpentFiles
+from llmhelper.snapshots.store import SnapshotStore, gateway_prefix
 from llmhelper.snapshots.transfer import SlotTransfer
+
+# One for a save, one for a restore, and one of another size.
+_SPENT_FILES = 3
 
 
 class Tiers:
-    """One thread moves and deletes files. Any thread may bring one in or check one out."""
+    """One thread moves and deletes snapshots. Any thread may bring one in or check one out."""
 
     def __init__(self, transfer: SlotTransfer, store: SnapshotStore, memory_limit: int, daily_writes: int) -> None:
-        self._transfer, self._store = transfer, store
+        self._transfer, self._store, self._disk = transfer, store, store.blocks
         self.memory, self.budget = MemoryTier(memory_limit), WriteBudget(store.root)
-        self._daily_writes = daily_writes
+        self._daily_writes, transfer.spent = daily_writes, SpentFiles(_SPENT_FILES)
         self.key_prefix = gateway_prefix(transfer.identity)
-        self._in_exchange: dict[Snapshot, Path] = {}
+        self._in_exchange: dict[Snapshot, ExchangedFile] = {}
         self._on_disk: set[str] = set()
 
     def stored(self, key_prefix: str) -> list[Snapshot]:
         """The snapshots on disk that belong to one model, build and set of flags."""
         with warning_only("The stored snapshots were not read"):
-            sizes = {key: size for key, size in self._store.sizes().items() if key.startswith(key_prefix)}
-            self._on_disk.update(sizes if key_prefix == self.key_prefix else ())
-            return list(filter(None, (self._read(key, size) for key, size in sizes.items())))
+            found = self._disk.snapshots(key_prefix)
+            if key_prefix == self.key_prefix:
+                self._on_disk.update(each.key for each in found)
+                self._disk.sweep()
+            return found
         return []
 
     def missing(self, snapshots: Iterable[Snapshot]) -> list[Snapshot]:
-        """The snapshots whose files `slots prune`, or another server's need of room, has removed."""
+        """The snapshots that a `prune`, or another server's need of room, has removed from the disk."""
         on_disk = [each for each in snapshots if each.tier is Tier.DISK]
         with contextlib.suppress(OSError):
-            keys = self._store.sizes()
+            keys = {each.key for each in self._disk.records()}
             return [each for each in on_disk if each.key not in keys]
         return []
 
-    def bring_in(self, snapshot: Snapshot, file: Path) -> int:
-        """Keep a file that lies in the exchange folder. Returns its size."""
-        self._in_exchange[snapshot] = kept = file.rename(file.with_name(f"kept-{file.name}"))
-        return kept.stat().st_size
+    def bring_in(self, snapshot: Snapshot, file: Path) -> Makeup:
+        """Keep a slot's file that lies in the exchange folder. Raises NotSavedError."""
+        self._in_exchange[snapshot] = kept = ExchangedFile(file, snapshot.tenant, self._transfer)
+        return kept.makeup
 
-    def check_out(self, snapshot: Snapshot, target: Path) -> bool:
-        """Put a sound copy at `target`. The tiers are tried in the order in which a file may be moving meanwhile."""
-        if file := self._in_exchange.get(snapshot):
+    def check_out(self, snapshot: Snapshot, target: Path, wanted: int = 0) -> bool:
+        """Put a sound slot file at `target`: with `wanted`, of only that many tokens if it can be.
+
+        The tiers are tried in the order in which the snapshot may be moving meanwhile.
+        """
+        if kept := self._in_exchange.get(snapshot):
             with contextlib.suppress(FileNotFoundError):
-                _link(file, target)
+                link_or_copy(kept.path, target)
+                self._transfer.mend_window(target)
                 return True
-        return self.memory.check_out(snapshot.key, target) or self._store.check_out(snapshot.key, target)
+        if snapshot.block_bytes:
+            self._transfer.spent.lend(target, snapshot.size * (wanted or snapshot.length) // snapshot.length)
+        with contextlib.suppress(DamagedError):
+            assemble(snapshot, self.memory, target, self._transfer.streams, wanted)
+            return True
+        return self._check_out_of_disk(snapshot, target, wanted)
 
     def move(self, move: Move, now: float) -> tuple[bool, list[Snapshot]]:
-        """Returns whether the file has moved, and the snapshots that were evicted for it."""
+        """Returns whether the snapshot has moved, and those that were evicted for it."""
         snapshot, evicted = move.snapshot, list[Snapshot]()
         with warning_only("A snapshot was not stored"):
             if move.tier is Tier.MEMORY:
-                is_moved = self.memory.check_in(snapshot.key, self._in_exchange[snapshot])
-            elif is_moved := self._make_room_on_disk(move, now, evicted) and self._write(snapshot):
-                self.memory.discard(snapshot.key)
+                is_moved = self.memory.check_in(snapshot, self._in_exchange[snapshot])
+            elif is_moved := self._write(move, now, evicted):
+                self.memory.discard(snapshot)
             if is_moved:
                 self._leave_exchange(snapshot)
             return is_moved, evicted
@@ -71,65 +90,66 @@ class Tiers:
     def delete(self, snapshot: Snapshot) -> None:
         with contextlib.suppress(OSError):
             self._leave_exchange(snapshot)
-            if snapshot.tier is Tier.MEMORY:
-                self.memory.discard(snapshot.key)
-            elif snapshot.tier is Tier.DISK:
+            self.memory.discard(snapshot)
+            if snapshot.tier is Tier.DISK:
                 self._on_disk.discard(snapshot.key)
-                self._store.discard(snapshot.key)
+                with self._disk.locked():
+                    self._disk.delete(snapshot.key)
 
     def clear_exchange(self) -> None:
+        self._transfer.spent.close()
         with contextlib.suppress(OSError):
             for snapshot in list(self._in_exchange):
                 self._leave_exchange(snapshot)
 
     def write_note(self, snapshot: Snapshot) -> None:
         with contextlib.suppress(OSError):
-            self._store.write_note(snapshot.key, snapshot.note())
+            self._disk.update_note(snapshot)
 
     def _leave_exchange(self, snapshot: Snapshot) -> None:
-        if file := self._in_exchange.pop(snapshot, None):
-            file.unlink(missing_ok=True)
+        if kept := self._in_exchange.pop(snapshot, None):
+            self._transfer.spent.take(kept.path)
 
-    def _read(self, key: str, size: int) -> Snapshot | None:
-        return snapshot_from(key, size, self._store.read_note(key))
-
-    def _write(self, snapshot: Snapshot) -> bool:
-        with self._transfer.transit() as file:
-            # A file that a power cut tears fails its checksum, so no request need wait for the disk.
-            if not (self.check_out(snapshot, file) and self._store.check_in(snapshot.key, file, durable=False)):
-                return False
+    def _check_out_of_disk(self, snapshot: Snapshot, target: Path, wanted: int) -> bool:
         try:
-            self._store.write_note(snapshot.key, snapshot.note())
-        except OSError:
-            self._store.discard(snapshot.key)  # without its note, nothing would find it again
-            raise
-        self.budget.spend(snapshot.size)
+            if snapshot.block_bytes:
+                assemble(snapshot, self._disk, target, self._transfer.streams, wanted)
+                return True
+            target.unlink(missing_ok=True)
+            link_or_copy(self._disk.state_file(snapshot), target)
+            return checksum(target) == snapshot.checksum
+        except DamagedError as damage:
+            self._disk.note_damage(damage)
+        except FileNotFoundError:
+            pass
+        return False
+
+    def _write(self, move: Move, now: float, evicted: list[Snapshot]) -> bool:
+        snapshot, kept = move.snapshot, self._in_exchange.get(move.snapshot)
+        is_warm, whole_file = snapshot.kind == "warm", kept.path if kept and not snapshot.block_bytes else None
+        room = self._store.room_for_blocks(snapshot.size if is_warm else 0)
+        if whole_file:
+            snapshot.checksum = checksum(whole_file)
+        with self._disk.locked() as catalog:
+            if not is_warm and self.budget.used() + catalog.held.cost_of(snapshot) > self._daily_writes:
+                return False
+            if not self._make_room(catalog, move, room, now, evicted):
+                return False
+            self.budget.spend(self._disk.write(snapshot, whole_file or kept or self.memory))
         self._on_disk.add(snapshot.key)
         return True
 
-    def _make_room_on_disk(self, move: Move, now: float, evicted: list[Snapshot]) -> bool:
-        """Only snapshots of less value give way, be they this server's or another's. Named saves never do."""
-        snapshot, sizes = move.snapshot, self._store.sizes()
-        if snapshot.kind != "warm" and self.budget.used() + snapshot.size > self._daily_writes:
-            return False
-        lacking = sum(sizes.values()) + snapshot.size - self._store.limit
-        if lacking <= 0:
-            return True
-        foreign = (key for key in sizes if key.startswith(GATEWAY_MARK) and key not in self._on_disk)
-        known = filter(None, (*move.expendable, *(self._read(key, sizes[key]) for key in foreign)))
-        cheaper = [each for each in known if each.value_per_byte(now) < snapshot.value_per_byte(now) and not each.pins]
-        if sum(each.size for each in cheaper) < lacking:
-            return snapshot.kind == "warm"  # the store then evicts as it does for any warm-up
-        for victim in sorted(cheaper, key=lambda each: each.value_per_byte(now)):
-            if lacking > 0:
-                self._store.discard(victim.key)
-                evicted.append(victim)
-                lacking -= sizes.get(victim.key, 0)
-        return True
-
-
-def _link(source: Path, target: Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # the file system has no hard links
-        shutil.copyfile(source, target)
+    def _make_room(self, catalog: Catalog, move: Move, room: int, now: float, evicted: list[Snapshot]) -> bool:
+        """Only snapshots of a lower rank give way, be they this server's or another's. Named saves never do."""
+        own = {each.key: each for each in move.expendable if not each.pins}
+        foreign = (each for each in catalog.records.values() if each.key not in self._on_disk)
+        # Another server of the same model may have replaced one, so it is weighed by what its note lists.
+        candidates: list[Record] = [
+            *(own[key] for key in own if key in catalog.records and catalog.records[key].blocks == own[key].blocks),
+            *(each for each in foreign if rank(each, now) < rank(move.snapshot, now)),
+        ]
+        chosen, is_enough = victims(catalog.held, move.snapshot, room, candidates, now)
+        for victim in chosen if is_enough else ():
+            self._disk.delete(victim.key)
+            evicted += [own[victim.key]] if victim.key in own else []
+        return is_enough

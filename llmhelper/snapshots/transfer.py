@@ -11,12 +11,15 @@ from llmhelper.files import private_folder
 from llmhelper.prompts.sequence import Tokens
 from llmhelper.server.api import BrokenOffError, RefusedError, ServerApi, stray_tokens
 from llmhelper.server.appendices import drop_appendices
+from llmhelper.server.memories import fit_streams
 from llmhelper.server.slot_file import starts_with
+from llmhelper.server.splitting import SplitFile
 from llmhelper.server.window import make_reusable
 from llmhelper.shortage import warn_of
+from llmhelper.snapshots.spent import SpentFiles
 from llmhelper.snapshots.store import LIMIT_VARIABLE, SnapshotStore
 from llmhelper.status import SelfTest
-from llmhelper.units import format_size
+from llmhelper.units import BLOCK_TOKENS, format_size
 
 
 class NotSavedError(LlmhelperError):
@@ -39,10 +42,15 @@ class SlotTransfer:
         self_test: SelfTest,
         window: int = 0,
         has_its_weights: Callable[[], bool] = lambda: True,
+        streams: int = 1,
     ) -> None:
-        """`has_its_weights` tells whether the server still runs the weights that `identity` stands for."""
+        """`has_its_weights` tells whether the server still runs the weights that `identity` stands for.
+
+        `streams` is the number that the server's KV caches have.
+        """
         self._api, self._store, self._exchange, self._window = api, store, exchange, window
         self.identity, self._self_test, self._has_its_weights = identity, self_test, has_its_weights
+        self.streams, self.spent = streams, SpentFiles()
         self.problems: set[str] = set()
 
     def restore(self, slot: int, key: str) -> int:
@@ -67,11 +75,14 @@ class SlotTransfer:
             with self.transit() as file:
                 if not check_out(file):
                     return 0
+                if self._self_test.joins:
+                    fit_streams(file, self.streams)
                 if must_drop_checkpoints:
                     self._api.prefill(stray_tokens(), slot, reuse=False)
                 if self._self_test.speculates:  # a restore leaves the draft's context as it was, and stale
                     self._api.erase_slot(slot)
                 restored = self._api.restore_slot(slot, file.name)
+                self.spent.take(file)
         except OSError as error:
             warn_of(error, "A snapshot was not restored")
             raise NotNowError from None
@@ -93,6 +104,7 @@ class SlotTransfer:
     def save_key(self, slot: int, key: str, is_wanted: Callable[[Path], bool] = lambda file: True) -> int:
         """Save a slot to the store. Returns the number of tokens saved."""
         with self.saved(slot, is_wanted) as (file, tokens):
+            self.make_restorable(file)
             size = file.stat().st_size
             if not self._store.check_in(key, file):
                 raise NotSavedError(f"at {format_size(size)} it is over what {LIMIT_VARIABLE} leaves.")
@@ -100,7 +112,7 @@ class SlotTransfer:
 
     @contextlib.contextmanager
     def saved(self, slot: int, is_wanted: Callable[[Path], bool]) -> Iterator[tuple[Path, int]]:
-        """A slot's file, whole, wanted and fit to restore, and its number of tokens. Raises NotSavedError."""
+        """A slot's file as the server wrote it, whole and wanted, and its number of tokens. Raises NotSavedError."""
         try:
             with self.transit() as file:
                 tokens, written = self._api.save_slot(slot, file.name)
@@ -111,15 +123,27 @@ class SlotTransfer:
                     raise NotSavedError("the weights have changed on disk.")
                 if not (tokens and is_wanted(file)):
                     raise NotSavedError("a client took its slot first." if tokens else "the slot is empty.")
-                if self._self_test.has_appendices:
-                    drop_appendices(file)
-                if self._self_test.needs_window_cell and not make_reusable(file, self._window):
-                    raise NotSavedError("the layout of its window is not understood.")
                 yield file, tokens
         except RefusedError as refusal:
             raise NotSavedError(f"the server refused: {refusal.message}.") from None
         except OSError as error:
             raise NotSavedError(f"{error.strerror}.") from None
+
+    def make_restorable(self, file: Path) -> None:
+        """Prepare a file that is to be kept whole. Raises NotSavedError."""
+        if self._self_test.has_appendices:
+            drop_appendices(file)
+        if not self.mend_window(file):
+            raise NotSavedError("the layout of its window is not understood.")
+
+    def mend_window(self, file: Path) -> bool:
+        return not self._self_test.needs_window_cell or make_reusable(file, self._window)
+
+    def split(self, file: Path) -> SplitFile | None:
+        """None if this server's files stay whole, or have no rows. Raises UnknownLayoutError."""
+        test = self._self_test
+        split = SplitFile(file, BLOCK_TOKENS, self._window, test.needs_window_cell) if test.joins else None
+        return split if split and split.block_bytes else None
 
     def extends(self, key: str, tokens: Tokens) -> bool:
         """Whether a stored slot begins with these tokens."""

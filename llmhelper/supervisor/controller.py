@@ -17,6 +17,8 @@ from llmhelper.errors import LlmhelperError
 from llmhelper.progress import Progress
 from llmhelper.prompts.bodies import Body
 from llmhelper.prompts.conversion import Json
+from llmhelper.shortage import warning_only
+from llmhelper.snapshots.labels import Label, Labels
 from llmhelper.supervisor.launch import Launch
 
 if TYPE_CHECKING:
@@ -66,10 +68,19 @@ class CacheController(ABC):
         """Before the server starts: keep what the last one left in memory, or free it if it is of no use here."""
         left = earlier.manager or earlier._earlier
         mine, theirs = self._launch.cache.identity, earlier._launch.cache.identity
-        if left and self._launch.cache.plan.steered and mine and theirs and mine.digest == theirs.digest:
+        is_same = mine and theirs and mine.portable_digest == theirs.portable_digest
+        if left and is_same and self._launch.cache.plan.steered:
             self._earlier = left
         elif left:
             left.tiers.memory.clear()
+
+    def label(self) -> None:
+        """Once the server answers: record what its identity stands for, for `cache list`."""
+        status, setup = self._launch.record.status, self._cache.setup
+        if setup.store.limit and (identity := self._cache.digest()):
+            names = status.name, status.profile or "", status.model or "", status.build or ""
+            with warning_only("The snapshots were not labelled"):
+                Labels(setup.store.root).put(Label(identity, *names, time.time()))
 
     def warm(self, bodies: Sequence[Body], progress: Progress) -> None:
         with self._reporting(bodies):

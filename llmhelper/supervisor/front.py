@@ -124,6 +124,6 @@ class Front:
             steers=True,
             snapshots=len(manager.index.snapshots),
             memory_bytes=in_memory,
-            disk_bytes=sum(each.size for each in manager.index.snapshots if each.tier is Tier.DISK),
+            disk_bytes=manager.index.bytes_in(Tier.DISK),
             written_today_bytes=manager.tiers.budget.used(),
         )

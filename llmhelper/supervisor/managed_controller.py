@@ -18,7 +18,7 @@ from llmhelper.engine.managed.warmer import ManagedWarmer
 from llmhelper.engine.served import ServedCache
 from llmhelper.engine.warming import NEW_DAY, Warming, lapsed
 from llmhelper.errors import LlmhelperError
-from llmhelper.profile.arguments import number_after
+from llmhelper.profile.arguments import has_flag, number_after
 from llmhelper.progress import Progress, silent
 from llmhelper.prompts.bodies import Body
 from llmhelper.prompts.conversion import Json
@@ -58,7 +58,8 @@ class ManagedController(CacheController):
         sleep_after_s = max(0, number_after(profile.all_args, "--sleep-idle-seconds", 0))
         plan, per_key = cache.plan, profile.cache_sharing == "per_key"
         shared_cells = 0 if plan.split_kv else plan.longest_prompt
-        settings = Settings(plan.slots, per_key, plan.slot_similarity, sleep_after_s, shared_cells)
+        may_shift = has_flag(profile.all_args, "--context-shift")
+        settings = Settings(plan.slots, per_key, plan.slot_similarity, sleep_after_s, shared_cells, may_shift)
         manager = CacheManager(self._gateways_loop(), cache, cache.snapshots_of_chats(), self._ledger, settings)
         if self._earlier:
             manager.take_over(self._earlier)

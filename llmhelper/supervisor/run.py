@@ -295,6 +295,7 @@ class Run:
         """False if the server cannot serve."""
         self._update(state="warming")
         try:
+            self.controller.label()
             self.controller.bring_up(self.progress_to(watcher))
         except LlmhelperError as error:
             _log.debug("Warming failed.", exc_info=error)

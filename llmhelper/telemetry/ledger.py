@@ -35,6 +35,8 @@ class Expected:
     waited_s: float = 0
     sent_at: float = field(default_factory=time.monotonic)
     ended_at: float = math.inf
+    is_truncated: bool | None = None
+    """None until the log has told."""
 
     def conclude(self, was_refused: bool) -> None:
         self.ended_at = -math.inf if was_refused else time.monotonic()
@@ -124,6 +126,8 @@ class Ledger(OwnUse):
 
     def _served(self, finished: Finished) -> Served:
         served, usage, expected = Served(self._history.now(), finished.slot), finished.usage, self._claim(finished)
+        if expected:
+            expected.is_truncated = finished.is_truncated
         if usage is None:
             return served
         if expected is None:

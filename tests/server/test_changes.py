@@ -44,7 +44,7 @@ def test_a_change_of_sampling_and_names_reads_nothing_again(workspace, model, ga
 
 @each_kind(usually="hybrid")
 @pytest.mark.parametrize(
-    "change", [{"args": "--rope-freq-base 5000"}, pytest.param({"context": 8192}, marks=pytest.mark.thorough)]
+    "change", [{"args": "--rope-freq-base 5000"}, pytest.param({"kv_type": "q8_0"}, marks=pytest.mark.thorough)]
 )
 @pytest.mark.by_build(in_ci="b10012")
 def test_after_a_change_that_matters_the_prefixes_are_read_again(workspace, model, kind, change):
@@ -66,7 +66,8 @@ def test_reading_again_ends_at_its_limit(workspace, model):
     length = workspace.client().ask(small_chat(scale=1.5)).prompt
     workspace.environment["LLMHELPER_REREAD_SECONDS"] = "0.01"
 
-    status = workspace.json("switch", workspace.profile(model("hybrid"), name="other", gateway=True, context="12k"))
+    other = workspace.profile(model("hybrid"), name="other", gateway=True, context="16k", args="--rope-freq-base 5000")
+    status = workspace.json("switch", other)
 
     assert (status["warm"], status["rereading"]["prefixes"], status["rereading"]["left_out"]) == (False, 0, 1)
     assert status["rereading"]["read_tokens"] < length / 2

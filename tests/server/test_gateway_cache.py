@@ -154,7 +154,7 @@ def test_eight_clients_at_once_get_the_answers_of_a_lone_cold_read(workspace, mo
     assert distance(cold[0][0], cold[2][0]) > 0.02, "these chats are too alike to show a mix-up"
     assert workspace.json("status")["reuse"]["reused_tokens"] > 0
     limit = int(workspace.environment["LLMHELPER_SNAPSHOT_LIMIT"].removesuffix("MiB")) << 20
-    assert sum(path.stat().st_size for path in workspace.home.glob("snapshots/v1/*.slot")) <= limit
+    assert workspace.stored_bytes() <= limit
 
 
 def dated(day, **options):
@@ -202,7 +202,7 @@ def test_warm_up_files_named_saves_and_a_damaged_store(workspace, model):
 
     assert [each["done"] for each in workspace.json("slots", "save", "mine")["slots"]] == [True]
     workspace.run("stop")
-    for file in workspace.home.glob("snapshots/v1/auto-*.slot"):
+    for file in workspace.home.glob("snapshots/v2/states/*"):
         file.write_bytes(file.read_bytes()[:-1])
     restarted = workspace.json("restart")
     assert [each["done"] for each in workspace.json("slots", "restore", "mine")["slots"]] == [True]
@@ -213,7 +213,7 @@ def test_warm_up_files_named_saves_and_a_damaged_store(workspace, model):
     assert client.reading_for(small_chat("b", "Why?")) < 16
     workspace.run("stop")
     workspace.run("slots", "prune", "--all")
-    assert not list(workspace.home.glob("snapshots/v1/*"))
+    assert workspace.stored_bytes() == 0
 
 
 def test_callers_with_different_keys_share_only_the_warm_up_files(workspace, model):
@@ -229,7 +229,8 @@ def test_callers_with_different_keys_share_only_the_warm_up_files(workspace, mod
         assert other.reading_for(secret, dialect) > len(one.tokens(secret)) - 32
     assert one.reading_for(small_chat(question="Again?", client="secret0", scale=0.03)) < 16
     assert other.reading_for(public) < 20 > one.reading_for(public)
-    assert b"first" not in b"".join(path.read_bytes() for path in workspace.home.glob("snapshots/v1/*.note"))
+    notes = b"".join(path.read_bytes() for path in workspace.home.glob("snapshots/v2/notes/*"))
+    assert (b'"tenant"' in notes, b"first" in notes) == (True, False)
 
 
 def test_the_days_writes_are_capped_and_memory_takes_over(workspace, model):

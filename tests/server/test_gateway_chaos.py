@@ -138,6 +138,23 @@ class Chaos:
         os.kill(self.server.status().supervisor_pid, signal.SIGKILL)
         self.restart()
 
+    def kill_during_a_write(self):
+        """A stop writes the conversations out. The kill comes as soon as a new part or note shows."""
+        supervisor, before = self.server.status().supervisor_pid, set(self.stored())
+        with ThreadPoolExecutor(1) as pool:
+            self.client.ask(small_chat("a", prose(self.random.random(), 900), scale=0.03))
+            stopping = pool.submit(self.server.stop, silent)
+            while not stopping.done():
+                if set(self.stored()) - before:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(supervisor, signal.SIGKILL)
+                        self.seen["kills_during_writes"] += 1
+                    break
+        self.restart()
+
+    def stored(self, folder="*"):
+        return sorted(self.workspace.home.glob(f"snapshots/v2/{folder}/*"))
+
     def crash(self):
         self.client.http.post(ROUTES["chat"], json=POISON | {"seed": next(self.nonces)})
 
@@ -156,13 +173,20 @@ class Chaos:
         self.kind, self.kills = name.removesuffix("-sleepy"), 0
 
     def damage_files(self):
-        stored = sorted(self.workspace.home.glob("snapshots/v1/auto-*"))
-        for file in self.random.sample(stored, min(4, len(stored))):
-            how = self.random.choice(["delete", "cut", "overwrite"])
+        """Blocks, states, and the notes that are the index. A restart makes the server depend on them."""
+        for folder in ("blocks", "states", "notes"):
+            self.damage(self.stored(folder))
+        if self.random.random() < 0.5:
+            self.restart()
+
+    def damage(self, stored):
+        for file in self.random.sample(stored, min(2, len(stored))):
+            how = self.random.choice(["delete", "cut", "overwrite", "swap"])
+            self.seen[f"damaged {file.parent.name}"] += 1
             # By a rename: a file that is written between its check and its restore is beyond any checksum.
             with contextlib.suppress(OSError):
-                content, scratch = file.read_bytes(), self.workspace.home / "damaged"
-                middle = len(content) // 2
+                content = (self.random.choice(stored) if how == "swap" else file).read_bytes()
+                scratch, middle = self.workspace.home / "damaged", len(content) // (1 if how == "swap" else 2)
                 scratch.write_bytes(content[:-1] if how == "cut" else content[:middle].ljust(len(content), b"\x3c"))
                 file.unlink() if how == "delete" else scratch.replace(file)
 
@@ -202,7 +226,7 @@ class Chaos:
 FAULTS = [
     *(Chaos.kill_server, Chaos.kill_supervisor, Chaos.crash, Chaos.cancel, Chaos.restart, Chaos.switch),
     *(Chaos.damage_files, Chaos.move_weights, Chaos.write_weights, Chaos.crash_by_copying_weights, Chaos.touch_weights),
-    *(Chaos.fill_disk, Chaos.free_disk, Chaos.save, Chaos.restore),
+    *(Chaos.fill_disk, Chaos.free_disk, Chaos.save, Chaos.restore, Chaos.kill_during_a_write),
 ]
 
 
@@ -233,4 +257,6 @@ def test_faults_under_concurrent_chats(workspace, model, binary, monkeypatch, ki
 
         print(dict(chaos.seen), "largest distance:", chaos.worst)
         assert chaos.saves
+        assert chaos.seen["damaged blocks"]
+        assert chaos.seen["kills_during_writes"] or steps < 100  # a full disk may have had nothing written
         assert chaos.seen["warm_answers"] > chaos.seen["answers"] / 2, "the cache was not used, so this shows nothing"

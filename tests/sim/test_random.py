@@ -30,6 +30,7 @@ def random_world(seed):
         tokens_per_s=rng.choice([500, 4000]),
         sleep_after_s=rng.choice([0, 0, 3]),
         shared_cells=rng.choice([0, 0, 0, 3000]),
+        splits=rng.random() < 0.8,
     )
 
 

@@ -319,3 +319,18 @@ def test_a_first_chat_after_a_title_request_is_a_new_client():
     world.ask({"messages": [{"role": "system", "content": prose("title", 900)}, {"role": "user", "content": "Hi."}]})
 
     assert world.ask(small_chat()).miss_reason == "a new client"
+
+
+@every_kind
+def test_the_file_of_a_chat_that_waits_for_a_slot_is_joined_meanwhile(kind):
+    world = World(kind, slots=1)
+    first, _ = history(world, name="a"), history(world, name="b")
+    answering = send(world, small_chat("c"), answer=prose("long", 3000))
+    world.run(until=lambda: any(each.is_sent for each in world.state.admitted))
+
+    waiting = send(world, with_turn(first, "So.", "More?"))
+    world.run(until=lambda: answering.ended_at)
+
+    assert [each.snapshot.length > 1000 for each in world.staged if each.request is waiting.request] == [True]
+    world.run()
+    assert waiting.read <= new_tokens(world, waiting) + AGAIN

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import json
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llmhelper.cache import protocol as p
 from llmhelper.cache.costs import Costs
@@ -15,8 +15,11 @@ from llmhelper.cache.state import Settings
 from llmhelper.engine.managed.rendering import Renderer, request_for
 from llmhelper.prompts.request import OPTIONS, understand
 from llmhelper.prompts.sequence import TokenSequence
+from llmhelper.snapshots.blocks import Holdings, block_names
+from llmhelper.snapshots.eviction import victims
 from llmhelper.snapshots.index import MOST_SNAPSHOTS, Delete, Limits, Move, SnapshotIndex
-from llmhelper.snapshots.snapshot import SHARED, Tier, snapshot_from
+from llmhelper.snapshots.snapshot import SHARED, Makeup, Tier
+from llmhelper.units import BLOCK_TOKENS
 from tests.sim.server import BUILDS, MIN_STEP, UBATCH, WINDOW, Server, Task, Template
 
 CHAT, GIB = "/v1/chat/completions", 1 << 30
@@ -55,13 +58,16 @@ class Client:
 
 class World:
     def __init__(self, kind="hybrid", build="b10012", slots=4, *, seed=0, template=None, limits=None, **options):
-        """`options` are `fault_rate`, `per_key`, `shared_cells` and the server's own."""
+        """`options` are `fault_rate`, `per_key`, `shared_cells`, `splits`, `sizes` and the server's own."""
         self.clock, self.random, self.template = Clock(), random.Random(seed), template or Template()
         self.fault_rate, self.per_key = options.pop("fault_rate", 0), options.pop("per_key", False)
         self.shared_cells = options.pop("shared_cells", 0)
+        self.splits = options.pop("splits", True)
+        self.state_bytes, self.token_bytes = options.pop("sizes", (400_000, 1000))
         self._server_options = (kind, build, slots), options
         self.limits = limits or Limits(GIB, 20 * GIB, 100 * GIB)
         self.files, self.written, self.steps, self.clients = {}, 0, 0, []
+        self.staged = []
         self.save_s = lambda size: 0.003 + size / 2e9
         self.move_s, self._just_evicted = 0.005, []
         self.start()
@@ -76,8 +82,8 @@ class World:
         self.index = SnapshotIndex("identity", "", self.limits, rule.can_cut_back)
         self.index.written_today = self.written
         self.files = {place: file for place, file in self.files.items() if place[0] is Tier.DISK}
-        for (_, key), file in self.files.items():
-            self.index.add(snapshot_from(key, file["size"], file["note"]))
+        fresh = {"tier": Tier.DISK, "pins": 0, "successors": 0}
+        self.index.load(replace(file["note"], **fresh, refused_by=set()) for file in self.files.values())
         settings = Settings(slots, self.per_key, sleep_after_s=server.sleep_after_s, shared_cells=self.shared_cells)
         self.scheduler = Scheduler(settings, rule, Costs(self.size_of, server.tokens_per_s), self.index)
         self.renderer, self.state = Renderer(self.template, 1 << 20, kind != "attention"), self.scheduler.state
@@ -96,7 +102,11 @@ class World:
         self.start()
 
     def size_of(self, tokens):
-        return 400_000 + 1000 * tokens
+        return self.state_bytes + self.token_bytes * tokens
+
+    def _makeup(self, tokens, tenant):
+        blocks = block_names("identity", b"", tenant, tokens, {}) if self.splits else ()
+        return Makeup(self.size_of(len(tokens)), blocks, BLOCK_TOKENS * self.token_bytes * self.splits)
 
     def send(self, body, route=CHAT, answer="So it is.", tenant=SHARED):
         options = {key: body[key] for key in OPTIONS if key in body}
@@ -183,10 +193,11 @@ class World:
 
     def _on_Save(self, action):
         def save(slot):
-            snapshot, size = action.snapshot, self.size_of(len(slot.tokens))
+            snapshot, makeup = action.snapshot, self._makeup(slot.tokens, action.snapshot.tenant)
             if slot.tokens == snapshot.tokens or (slot.tokens.extends(snapshot.tokens) and not action.is_exact):
-                self.files[Tier.EXCHANGE, snapshot] = {"tokens": slot.tokens, "size": size, "tenant": snapshot.tenant}
-                self._later(seconds := self.save_s(size), p.Saved(action, size, self.clock.now + seconds - began_at))
+                self.files[Tier.EXCHANGE, snapshot] = {"tokens": slot.tokens, "makeup": makeup, "note": snapshot}
+                seconds = self.save_s(makeup.size)
+                self._later(seconds, p.Saved(action, makeup, self.clock.now + seconds - began_at))
                 return seconds
             self._later(0.001, p.Failed(action, p.Fault.FILE))
             return 0
@@ -197,13 +208,16 @@ class World:
 
     def _on_Restore(self, action):
         def restore(slot):
-            self.server.restore(slot, file["tokens"], file["tenant"])
-            seconds = 0.003 + file["size"] / 4e9
-            self._later(seconds, p.Restored(action, len(file["tokens"]), self.clock.now + seconds - began_at))
+            is_cut = action.wanted and self.splits and action.snapshot.tier is not Tier.EXCHANGE
+            tokens = file["tokens"].first(action.wanted) if is_cut else file["tokens"]
+            self.server.restore(slot, tokens, file["note"].tenant)
+            seconds = 0.003 + self.size_of(len(tokens)) / 4e9
+            self._later(seconds, p.Restored(action, len(tokens), self.clock.now + seconds - began_at))
             return seconds
 
         began_at, file = self.clock.now, self.files.get(self._place_of(action.snapshot))
         assert action.snapshot.pins
+        assert self.state.rule.can_cut_back or not action.wanted
         assert action.snapshot.is_open_to(action.request.tenant)
         if not file:
             # An eviction is reported a moment later, and a request may plan on its victim meanwhile.
@@ -214,6 +228,10 @@ class World:
                 stray = TokenSequence.of([self.random.randrange(300, 4000)])
                 self.server.submit(Task(stray, lambda task: None, action.slot, reuses=False))
             self.server.submit((action.slot, restore))
+
+    def _on_Stage(self, action):
+        assert action.snapshot.is_open_to(action.request.tenant)
+        self.staged.append(action)
 
     def _on_Erase(self, action):
         def erase(slot):
@@ -281,7 +299,11 @@ class World:
         return next((place for place in places if place in self.files), None)
 
     def bytes_in(self, tier):
-        return sum(file["size"] for place, file in self.files.items() if place[0] is tier)
+        """Counted apart from the index's own count."""
+        makeups = [file["makeup"] for place, file in self.files.items() if place[0] is tier]
+        blocks = set().union(*(each.blocks for each in makeups))
+        whole = sum(each.size - len(each.blocks) * each.block_bytes for each in makeups)
+        return whole + len(blocks) * BLOCK_TOKENS * self.token_bytes
 
     def _on_Move(self, move: Move):
         assert not any(each.pins for each in move.expendable)
@@ -295,15 +317,17 @@ class World:
             return False, []
         file = self.files.pop(place)
         if move.tier is Tier.DISK:
-            cheapest = sorted(move.expendable, key=lambda each: -each.value_per_byte(self.clock.now))
-            while cheapest and self.bytes_in(Tier.DISK) + snapshot.size > self.limits.disk:
-                evicted.append(cheapest.pop())
-                self.files.pop((Tier.DISK, evicted[-1].key), None)
-            if self.bytes_in(Tier.DISK) + snapshot.size > self.limits.disk:
+            on_disk = {key: each["note"] for (tier, key), each in self.files.items() if tier is Tier.DISK}
+            held, candidates = Holdings(on_disk.values()), [each for each in move.expendable if each.key in on_disk]
+            evicted, is_enough = victims(held, snapshot, self.limits.disk, candidates, self.clock.now)
+            added = held.cost_of(snapshot) * (place[0] is not Tier.DISK)
+            if not is_enough or self.written + added > self.limits.daily_writes:
                 self.files[place] = file
-                return False, evicted
-            self.written += snapshot.size * (place[0] is not Tier.DISK)
-        self.files[move.tier, snapshot.key] = file | {"note": snapshot.note()}
+                return False, []
+            for victim in evicted:
+                del self.files[Tier.DISK, victim.key]
+            self.written += added
+        self.files[move.tier, snapshot.key] = file
         return True, evicted
 
     def _on_Delete(self, action: Delete):
@@ -338,4 +362,5 @@ class World:
         assert not (self.state.queue or self.state.admitted or self.index.removed)
         assert not any(each.pins for each in self.index.snapshots)
         assert not self.bytes_in(Tier.EXCHANGE)
+        assert self.fault_rate or all(self.index.bytes_in(tier) == self.bytes_in(tier) for tier in Tier)
         assert self.fault_rate or all(self._place_of(each) for each in self.index.snapshots), "a file was lost"

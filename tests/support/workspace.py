@@ -70,6 +70,11 @@ class Workspace:
         """Those of prefixes."""
         return sorted(path for path in self.home.glob("snapshots/v1/*") if not path.name.startswith("chat-"))
 
+    def stored_bytes(self):
+        """Of all snapshots, without their notes."""
+        patterns = ("v1/*.slot", "v2/states/*", "v2/blocks/*")
+        return sum(path.stat().st_size for each in patterns for path in self.home.glob(f"snapshots/{each}"))
+
     def status_when(self, condition, seconds=60):
         """Asked in this process, since a command for each look would crowd out the server."""
         server = ManagedServer(Home.at(self.home), "default")

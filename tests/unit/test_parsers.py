@@ -21,11 +21,16 @@ from llmhelper.gateway.screening import screen
 from llmhelper.models.model import read_model
 from llmhelper.models.smollm2 import finish
 from llmhelper.server.appendices import drop_appendices
+from llmhelper.server.joining import join, reader_of
 from llmhelper.server.keys import read_key_file
 from llmhelper.server.log import ServerLog
+from llmhelper.server.memories import fit_streams
 from llmhelper.server.redaction import Redactor
-from llmhelper.server.slot_file import tokens_in
+from llmhelper.server.slot_file import UnknownLayoutError, tokens_in
+from llmhelper.server.splitting import SplitFile
 from llmhelper.server.window import make_reusable
+from tests.support.slot_files import Form
+from tests.support.slot_files import slot_file as slot_file_of
 from tests.support.stand_in import UNKNOWN_APPENDIX, checkpoints, draft_state
 
 MIB = 1 << 20
@@ -104,6 +109,25 @@ def test_slot_files(file, content):
 
     assert 4 * len(tokens) <= len(content)
     assert is_reusable or path.read_bytes() == content
+
+
+@many
+@given(
+    st.sampled_from([Form("k"), Form("kwr", 2, True, 2, True, window=4), Form("kri", is_recent=True)]).flatmap(
+        lambda form: damaged(slot_file_of(range(9), form))
+    ),
+    st.sampled_from([0, 4]),
+)
+def test_splitting_and_joining(file, content, window):
+    path = file(content)
+
+    with bounded(UnknownLayoutError, mib=32):
+        split = SplitFile(path, 4, window, needs_window_cell=True)
+        state, blocks = b"".join(split.state()), [b"".join(split.block(n)) for n in range(split.recipe.blocks)]
+        join(path.with_name("joined"), reader_of(state), blocks.__getitem__, streams=3)
+        assert tokens_in(path.with_name("joined")) == tokens_in(path)
+    with bounded():
+        fit_streams(path, 3)
 
 
 APPENDED = checkpoints(2, 5) + draft_state(5)

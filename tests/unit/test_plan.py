@@ -294,6 +294,18 @@ def test_a_window_beside_a_state_is_kept_whole_for_the_gateway_if_that_fits(plan
     assert "--swa-full" not in plan(host(100), model, **settings).command
 
 
+def test_the_gateway_has_room_for_the_files_and_the_blocks_in_transit(plan):
+    settings = {"context": "32k", "slots": 2}
+
+    direct, behind = (plan(host(100), gateway=gateway, **settings).memory for gateway in (False, True))
+
+    assert (direct.saving_mib, behind.saving_mib // 1024) == (0, 2 * 4)
+    assert behind.llmhelper_mib - direct.llmhelper_mib == 256 + 3 * 16
+    assert behind.peak_host_mib <= direct.peak_host_mib
+    tight = plan(host(22), gateway=True, **settings).memory
+    assert tight.cache_ram_mib == tight.entry_mib > tight.saving_mib
+
+
 def test_llama_cpps_own_figures_overrule_the_header(plan):
     asked = []
 

@@ -105,21 +105,24 @@ def test_the_key_follows_all_that_shapes_a_snapshot(offline_workspace):
     build = Build(files["server"], "b1", "version: 1", (files["server"], files["library"]), {})
     base = {"args": ["--lora-scaled", "x:1,adapter:0.5"], "env": {"LLAMA_ARG_CONTROL_VECTOR": "vector"}}
 
-    def key(build=build, context=4096, slots=4, inherited=(), **settings):
+    def identity(build=build, context=4096, slots=4, inherited=(), long_rope_above=0, **settings):
         profile = load_profile(offline_workspace.profile("shard1", **base | settings))
-        model = Model((files["shard1"], files["shard2"]), 0, None, None)
-        plan = SimpleNamespace(context=context, slots=slots, footprint=SimpleNamespace(swa_full=False))
-        return identify(
-            profile, replace(build, environment=dict(inherited)), model, plan, folder / "memos", silent
-        ).digest
+        model = Model((files["shard1"], files["shard2"]), 0, None, None, long_rope_above=long_rope_above)
+        footprint = SimpleNamespace(swa_full=False)
+        plan = SimpleNamespace(context=context, longest_prompt=context, slots=slots, footprint=footprint)
+        return identify(profile, replace(build, environment=dict(inherited)), model, plan, folder / "memos", silent)
 
+    def key(**changes):
+        return identity(**changes).portable_digest
+
+    assert len({identity(**changes).digest for changes in ({}, {"context": 8192}, {"slots": 2})}) == 3
+    assert key() == key(context=8192, slots=2) == key(long_rope_above=4096)
     assert key() == key(port=1, cache_ram=5, threads=1, inherited={"TERM": "dumb"})
     assert key() == key(args=["--temp", "-1", "--alias", "library", *base["args"], "--no-jinja", "-v"])
     keys = [
         key(),
         key(build=replace(build, version="version: 2")),
-        key(context=8192),
-        key(slots=2),
+        key(context=8192, long_rope_above=4096),
         key(kv_type="q8_0"),
         key(gpu_layers=3),
         key(args=[*base["args"], "--never-heard-of-it"]),

@@ -13,9 +13,11 @@ from llmhelper.prompts.sequence import TokenSequence
 from llmhelper.server.slot_file import tokens_in
 from llmhelper.shortage import warning_only
 from llmhelper.snapshots.index import SnapshotIndex
+from llmhelper.snapshots.notes import from_whole_file_note, whole_file_note
 from llmhelper.snapshots.saves import Outcome, Save, SavedSlot, Saves
-from llmhelper.snapshots.snapshot import SHARED, Snapshot, snapshot_from
+from llmhelper.snapshots.snapshot import SHARED, Snapshot
 from llmhelper.snapshots.store import NAMED_MARK
+from llmhelper.snapshots.transfer import NotSavedError
 
 
 class ManagedConversations:
@@ -64,22 +66,22 @@ class ManagedConversations:
         key = NAMED_MARK + secrets.token_hex(16)
         with warning_only("A conversation was not saved"), self._manager.transfer.transit() as file:
             if self._manager.tiers.check_out(snapshot, file) and self._store.check_in(key, file):
-                self._store.write_note(key, snapshot.note())
+                self._store.write_note(key, whole_file_note(snapshot))
                 return SavedSlot(key, len(snapshot.tokens))
         self._store.discard(key)
         return None
 
     def _adopt(self, slot: SavedSlot) -> bool:
         index = self._manager.index
-        with contextlib.suppress(OSError), self._manager.transfer.transit() as file:
+        with contextlib.suppress(OSError, NotSavedError), self._manager.transfer.transit() as file:
             if not (self._store.check_out(slot.key, file) and index.can_keep("conversation", file.stat().st_size)):
                 return False
             # One that was saved without the gateway has no note.
-            noted = snapshot_from(slot.key, 0, self._store.read_note(slot.key))
+            noted = from_whole_file_note(slot.key, 0, self._store.read_note(slot.key))
             tokens, tenant = (noted.tokens, noted.tenant) if noted else (TokenSequence.of(tokens_in(file)), SHARED)
             if tokens:
                 snapshot = index.new(tokens, tenant, "conversation", self._executor.now())
-                snapshot.size = self._manager.tiers.bring_in(snapshot, file)
+                self._manager.tiers.bring_in(snapshot, file).give_to(snapshot)
                 self._executor.with_index(lambda index: index.add(snapshot))
                 return True
         return False

@@ -148,6 +148,7 @@ class Executor:
         self.with_index(lambda index: self._close())
         for threads in (self._rendering, self.slot_threads, self._storage):
             threads.shutdown()
+        self._slot_actions.staging.close()
 
     def _close(self) -> None:
         self.is_closed = True
@@ -163,6 +164,9 @@ class Executor:
                 self._rendering.submit(self._find_cuts, action)
             case protocol.Send() | protocol.End():
                 caller_of(action.request).outcome.set_result(action)
+                self._slot_actions.staging.drop(action.request)
+            case protocol.Stage():
+                self._slot_actions.staging.begin(action)
             case protocol.ReportProgress(request, cached, processed):
                 caller_of(request).on_progress(len(request.tokens), cached, processed)
             case protocol.SetTimer(at):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Coroutine
+from dataclasses import replace
 from typing import Any
 
 from llmhelper.cache.protocol import Finished, Placed, Send
@@ -15,6 +16,7 @@ from llmhelper.telemetry.ledger import Expected, Ledger
 _FIRST_LOOK_S, _SLOWEST_LOOK_S = 0.01, 0.5
 # A request that was given up before any answer may still be on its way to a slot.
 _PARSING_S = 0.1
+_LOG_LAG_S = 1
 _watchers: set[asyncio.Task[None]] = set()
 
 
@@ -62,7 +64,9 @@ class SlotLease(Lease):
         if not self._ended.is_set():
             self._ended.set()
             finished = Finished(self._request, was_refused, answer_tokens)
-            if self._placing:
+            if self._executor.state.settings.may_shift and self._request.generates and not was_refused:
+                _watch(self._report_any_shift(finished))
+            elif self._placing:
                 self._placing.add_done_callback(lambda _: self._report(finished))
             else:
                 self._report(finished)
@@ -75,6 +79,15 @@ class SlotLease(Lease):
     def _report(self, finished: Finished) -> None:
         self._expected.conclude(finished.was_refused)
         self._executor.tell(finished)
+
+    async def _report_any_shift(self, finished: Finished) -> None:
+        """Only the log tells of it in every dialect. If that stays silent, the rows are taken for shifted."""
+        await (self._placing or asyncio.sleep(0))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LOG_LAG_S):
+                while self._expected.is_truncated is None:
+                    await asyncio.sleep(_FIRST_LOOK_S / 5)
+        self._report(replace(finished, was_shifted=self._expected.is_truncated is not False))
 
     async def _finish_when_idle(self, answer_tokens: int) -> None:
         pause_s = 0 if answer_tokens else _PARSING_S

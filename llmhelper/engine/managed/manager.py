@@ -52,8 +52,7 @@ class CacheManager:
         rule = _rule_of(cache)
         self.index = SnapshotIndex(transfer.identity, self.tiers.key_prefix, limits, rule.can_cut_back)
         self.index.written_today = self.tiers.budget.used()
-        for snapshot in self.tiers.stored(self.tiers.key_prefix):
-            self.index.add(snapshot)
+        self.index.load(self.tiers.stored(self.tiers.key_prefix))
         costs = Costs(lambda tokens: plan.footprint.entry_bytes(tokens, checkpoints=0), cache.read_speed())
         images = ImageTokenizer(cache.api) if setup.self_test and setup.self_test.restores_images else None
         self._renderer = Renderer(cache.api, plan.longest_prompt, cache.needs_checkpoints, images)
@@ -119,7 +118,7 @@ class CacheManager:
             return shared
         one, other = (RenderedPrompt(TokenSequence.of(each.tokens)) for each in (first, second))
         cached, length = state.best_snapshot(one, SHARED)[1], len(one.tokens)
-        seen = [each for _, each in state.shared_with_snapshots(one, SHARED)]
+        seen = [each for _, each in state.index.shared_with(one.tokens, SHARED)]
         possible = self._renderer.cuts_in(first, one, max(seen, default=0), cached)
         guessing_s = GUESSING_SHARE * state.costs.prefill_s(length - cached)
         cuts = worth_cutting((each for each in possible if each.at < length), cached, state.costs, guessing_s, True)
@@ -154,24 +153,25 @@ class CacheManager:
         for number, snapshot in enumerate(unwritten):
             progress("Writing conversations to disk", number / len(unwritten))
             index.written_today = self.tiers.budget.used()
-            if not index.is_worth_writing(snapshot, now):
-                self.tiers.delete(snapshot)
-            elif self.tiers.move(index.to_disk(snapshot, now), now)[0]:
-                snapshot.tier = Tier.DISK
+            if snapshot in index.snapshots and index.is_worth_writing(snapshot, now):
+                move = index.to_disk(snapshot, now)
+                index.note_moved(move, *self.tiers.move(move, now), self.tiers.budget.used())
+            else:
+                index.remove(snapshot)
         for snapshot in index.removed:
-            if snapshot.tier is not Tier.DISK:
-                self.tiers.delete(snapshot)
+            self.tiers.delete(snapshot)
         self.tiers.clear_exchange()
         self._write_notes()
 
     def take_over(self, ended: "CacheManager") -> None:
         """Before any request: adopt what an earlier server's manager still has in memory, as far as it fits."""
-        known, now = {each.key for each in self.index.snapshots}, self.executor.now()
+        known, now, adopted = {each.key for each in self.index.snapshots}, self.executor.now(), []
         for snapshot in sorted(ended.index.snapshots, key=lambda each: -each.value(now)):
             is_wanted = snapshot.key.startswith(self.tiers.key_prefix) and snapshot.key not in known
-            if is_wanted and self.tiers.memory.take_from(ended.tiers.memory, snapshot.key):
-                snapshot.tier, snapshot.pins, snapshot.successors, snapshot.refused_by = Tier.MEMORY, 0, 0, set()
-                self.index.add(snapshot)
+            if is_wanted and self.tiers.memory.take_from(ended.tiers.memory, snapshot):
+                snapshot.tier, snapshot.pins, snapshot.refused_by = Tier.MEMORY, 0, set()
+                adopted.append(snapshot)
+        self.index.load(adopted)
         ended.tiers.memory.clear()
 
     def _write_notes(self) -> None:

@@ -110,5 +110,5 @@ class Renderer:
         if branches_in_history and prompt.tail:
             # The client has rewritten its history, or forked it. It may next do so from here.
             cuts += [Cut(len(tokens) - prompt.tail, "turn"), Cut(shared, "conversation")]
-        guesses += branch_points.grid(prefix, len(tokens) if is_opening else 0)
-        return cuts + [Cut(at, "guess") for at in guesses]
+        grid = branch_points.grid(prefix, len(tokens) if is_opening else 0)
+        return [*cuts, *(Cut(at, "guess") for at in guesses), *(Cut(at, "guess", is_on_grid=True) for at in grid)]

@@ -1,5 +1,6 @@
 """Carry out the scheduler's actions on a slot. Each blocks until the server has answered."""
 
+import functools
 import logging
 import time
 from pathlib import Path
@@ -18,6 +19,7 @@ from llmhelper.cache.protocol import (
     SlotAction,
     SlotResult,
 )
+from llmhelper.engine.managed.staging import Staging
 from llmhelper.errors import LlmhelperError
 from llmhelper.logs import kind_of
 from llmhelper.prompts.image_tokens import ImageSource, ImageTokenizer
@@ -25,6 +27,7 @@ from llmhelper.prompts.sequence import IMAGE_TOKEN
 from llmhelper.server.api import BrokenOffError, RefusedError, ServerApi
 from llmhelper.server.slot_file import starts_with, tokens_in
 from llmhelper.server.usage import Usage
+from llmhelper.snapshots.snapshot import Makeup
 from llmhelper.snapshots.tiers import Tiers
 from llmhelper.snapshots.transfer import NotNowError, NotSavedError, SlotTransfer
 
@@ -34,6 +37,7 @@ _log = logging.getLogger(__name__)
 class SlotActions:
     def __init__(self, api: ServerApi, transfer: SlotTransfer, tiers: Tiers, images: ImageTokenizer | None) -> None:
         self._api, self._transfer, self._tiers, self._images = api, transfer, tiers, images
+        self.staging = Staging(transfer, tiers)
 
     def perform(self, action: SlotAction) -> tuple[SlotResult, Exception | None]:
         """The action's result, and the error behind a failure. It raises nothing."""
@@ -60,9 +64,8 @@ class SlotActions:
             case Save():
                 return Saved(action, self._save(action), time.perf_counter() - began)
             case Restore():
-                tokens = self._transfer.restore_with(
-                    action.slot, lambda file: self._tiers.check_out(action.snapshot, file), action.must_drop_checkpoints
-                )
+                check_out = functools.partial(self.staging.check_out, action)
+                tokens = self._transfer.restore_with(action.slot, check_out, action.must_drop_checkpoints)
                 return Restored(action, tokens, time.perf_counter() - began) if tokens else Failed(action, Fault.FILE)
             case Erase():
                 self._api.erase_slot(action.slot)
@@ -79,7 +82,7 @@ class SlotActions:
             raise RefusedError(200, "its images take other tokens than they did alone")
         return usage
 
-    def _save(self, action: Save) -> int:
+    def _save(self, action: Save) -> Makeup:
         def holds_its_tokens(file: Path) -> bool:
             tokens = action.snapshot.tokens.tokens
             if action.snapshot.tokens.has_images:  # the server compares their digests itself
@@ -90,5 +93,6 @@ class SlotActions:
                 )
             return starts_with(file, (len(tokens), *tokens) if action.is_exact else tokens)
 
+        self._transfer.spent.make_way(action.expected_bytes)
         with self._transfer.saved(action.slot, holds_its_tokens) as (file, _):
             return self._tiers.bring_in(action.snapshot, file)

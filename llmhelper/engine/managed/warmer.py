@@ -88,8 +88,8 @@ class ManagedWarmer(Warmer):
             return []
         api, body = self._cache.api, prefix.sources[0].body
         chat = body.dialect.to_chat(body.request)
-        places = [*branch_points.volatile_texts(api, chat, api.render(chat), tokens), *branch_points.grid(len(tokens))]
-        return [Cut(at, "guess") for at in places]
+        volatile = [Cut(at, "guess") for at in branch_points.volatile_texts(api, chat, api.render(chat), tokens)]
+        return volatile + [Cut(at, "guess", is_on_grid=True) for at in branch_points.grid(len(tokens))]
 
     def _mark(self, snapshots: Iterable[Snapshot], kind: Kind) -> None:
         for snapshot in snapshots:

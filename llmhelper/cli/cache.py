@@ -1,0 +1,90 @@
+"""`cache list|prune`."""
+
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from llmhelper.cli.options import Json
+from llmhelper.cli.output import line, reporting
+from llmhelper.cli.tables import Cell, table
+from llmhelper.home import Home
+from llmhelper.units import format_size
+
+if TYPE_CHECKING:
+    from llmhelper.operations.cache import CachedSetup, CacheListing, CachePruned
+
+app = typer.Typer(help="See and prune the stored snapshots.", no_args_is_help=True)
+
+_STYLES = {"running": "green", "outdated": "yellow"}
+
+
+@app.command("list")
+def list_(as_json: Json = False) -> None:
+    """List what is stored, by model and build, and the bytes that it really takes.
+
+    Example: llmhelper cache list
+    """
+    with reporting(as_json) as output:
+        from llmhelper.operations.cache import list_cache
+
+        output.result(list_cache(Home.from_environment()), _list_view)
+
+
+@app.command()
+def prune(
+    older_than: Annotated[
+        str | None, typer.Option("--older-than", help="Instead, those of any setup unused for this long: 12h, 7d.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every snapshot on disk, of running servers too.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Delete the snapshots of builds and flags that are no longer used. Named saves always stay.
+
+    Example: llmhelper cache prune --dry-run
+    """
+    with reporting(as_json) as output:
+        from llmhelper.operations.cache import prune_cache
+
+        output.result(prune_cache(Home.from_environment(), older_than, everything, dry_run), _pruned_view)
+
+
+def _list_view(listing: "CacheListing") -> list[Text]:
+    if not listing.setups:
+        return [line("No snapshot is stored.")]
+    lines = [*_table(listing.setups), line(f"{format_size(listing.size_bytes)} of {format_size(listing.limit_bytes)}")]
+    for each in listing.setups:
+        if each.memory_bytes:
+            lines.append(line(f"{_model_of(each)} has {format_size(each.memory_bytes)} more in memory."))
+    if outdated := sum(each.size_bytes for each in listing.setups if each.use == "outdated"):
+        lines.append(line(f"`llmhelper cache prune` would free {format_size(outdated)}."))
+    return lines
+
+
+def _pruned_view(pruned: "CachePruned") -> list[Text]:
+    if not pruned.removed:
+        return [line("Nothing to prune.")]
+    verb = "Would free" if pruned.dry_run else "Freed"
+    return [*_table(pruned.removed), line(f"{verb} {format_size(pruned.freed_bytes)}. Named saves stay.")]
+
+
+def _table(setups: "list[CachedSetup]") -> list[Text]:
+    rows: list[list[Cell]] = [
+        [
+            (_model_of(each), "bold"),
+            each.build or "",
+            (each.use, _STYLES.get(each.use, "")),
+            each.used_at[:10],
+            f"{each.snapshots:,}",
+            format_size(each.size_bytes),
+            format_size(each.named_bytes) if each.named_bytes else "",
+        ]
+        for each in setups
+    ]
+    return table(["model", "build", "use", "last", "snapshots", "on disk", "named saves"], rows, "<<<<>>>")
+
+
+def _model_of(setup: "CachedSetup") -> str:
+    return PurePath(setup.model).name if setup.model else "not known"

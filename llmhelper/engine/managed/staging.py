@@ -1,0 +1,52 @@
+"""Slot files that are joined ahead, while the requests that will restore them wait."""
+
+import contextlib
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from llmhelper.cache.protocol import Restore, Stage
+from llmhelper.cache.request import Request
+from llmhelper.snapshots.tiers import Tiers
+from llmhelper.snapshots.transfer import SlotTransfer
+
+
+class Staging:
+    def __init__(self, transfer: SlotTransfer, tiers: Tiers) -> None:
+        self._transfer, self._tiers, self._thread = transfer, tiers, ThreadPoolExecutor(1)
+        self._staged: dict[Request, tuple[Stage, Future[Path | None]]] = {}
+
+    def begin(self, stage: Stage) -> None:
+        self._staged[stage.request] = stage, self._thread.submit(self._join, stage)
+
+    def check_out(self, restore: Restore, target: Path) -> bool:
+        """Put a restore's file at `target`: the one that was staged, if that is the right one and has been begun."""
+        stage, joining = self._staged.get(restore.request, (None, None))
+        is_right = stage and stage.snapshot is restore.snapshot and stage.wanted == restore.wanted
+        if joining and is_right and not joining.cancel() and (file := joining.result()):
+            file.rename(target)
+            del self._staged[restore.request]
+            return True
+        self.drop(restore.request)
+        return self._tiers.check_out(restore.snapshot, target, restore.wanted)
+
+    def drop(self, request: Request) -> None:
+        _, joining = self._staged.pop(request, (None, None))
+        if joining and not joining.cancel():
+            self._thread.submit(_delete, joining)
+
+    def close(self) -> None:
+        for request in list(self._staged):
+            self.drop(request)
+        self._thread.shutdown()
+
+    def _join(self, stage: Stage) -> Path | None:
+        """None if it fails. The restore then tries for itself, and reports why."""
+        with contextlib.suppress(OSError), self._transfer.transit() as file:
+            if self._tiers.check_out(stage.snapshot, file, stage.wanted):
+                return file.rename(file.with_name(f"staged-{file.name}"))
+        return None
+
+
+def _delete(joining: Future[Path | None]) -> None:
+    if file := joining.result():
+        file.unlink(missing_ok=True)

@@ -1,0 +1,120 @@
+"""List and prune the snapshot store, by model and build."""
+
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Literal
+
+from llmhelper.errors import BadInputError
+from llmhelper.home import Home
+from llmhelper.snapshots.inventory import Setup, inventory, remove_snapshots
+from llmhelper.snapshots.labels import Label, Labels
+from llmhelper.snapshots.store import SnapshotStore, configured_limit
+from llmhelper.status import Status
+from llmhelper.supervisor.client import all_servers
+from llmhelper.units import parse_duration
+
+Use = Literal["running", "latest", "outdated", "unknown"]
+"""A server runs it; it is the last that a server ran of its model; every server that ran it has since run that model
+with another build or other flags; no start has labelled it."""
+
+
+@dataclass(frozen=True)
+class CachedSetup:
+    """What is held for one model, build and set of flags."""
+
+    id: str
+    model: str | None
+    build: str | None
+    profile: str | None
+    servers: list[str]
+    use: Use
+    snapshots: int
+    size_bytes: int
+    """On disk, with each shared block counted once, and without named saves."""
+    unshared_bytes: int
+    """What the same snapshots would take as whole files."""
+    memory_bytes: int
+    named_saves: list[str]
+    named_bytes: int
+    used_at: str
+
+
+@dataclass(frozen=True)
+class CacheListing:
+    setups: list[CachedSetup]
+    size_bytes: int
+    """Named saves too."""
+    limit_bytes: int
+
+
+@dataclass(frozen=True)
+class CachePruned:
+    removed: list[CachedSetup]
+    freed_bytes: int
+    dry_run: bool
+
+
+def list_cache(home: Home) -> CacheListing:
+    store = SnapshotStore(home.snapshots, configured_limit())
+    setups = [listed for listed, _ in _described(home, store)]
+    return CacheListing(setups, sum(each.size_bytes + each.named_bytes for each in setups), store.limit)
+
+
+def prune_cache(
+    home: Home, older_than: str | None = None, everything: bool = False, dry_run: bool = False
+) -> CachePruned:
+    """Remove the snapshots of outdated setups; with `older_than`, of those that have lain unused that long instead."""
+    limit_s = None if older_than is None else parse_duration(older_than)
+    if older_than is not None and limit_s is None:
+        raise BadInputError(f"--older-than is {older_than!r:.60}.", "Give a time with its unit, such as 12h or 7d.")
+    if everything and limit_s is not None:
+        raise BadInputError("--all and --older-than ask for different things.", "Give one of them.")
+    store, removed = SnapshotStore(home.snapshots, configured_limit()), []
+    for listed, setup in _described(home, store):
+        is_old = listed.use != "running" and limit_s is not None and time.time() - setup.used_at >= limit_s
+        if listed.snapshots and (everything or is_old or (listed.use == "outdated" and limit_s is None)):
+            removed.append(listed)
+            if not dry_run:
+                remove_snapshots(store, setup)
+                for label in setup.labels if listed.use == "outdated" and not listed.named_saves else ():
+                    Labels(store.root).remove(label)
+    if not dry_run:
+        store.blocks.sweep()
+    return CachePruned(removed, sum(each.size_bytes for each in removed), dry_run)
+
+
+def _described(home: Home, store: SnapshotStore) -> list[tuple[CachedSetup, Setup]]:
+    """The most recently used first."""
+    setups = inventory(store)
+    oldest_first = sorted((it for each in setups.values() for it in each.labels), key=lambda it: it.started_at)
+    latest = set({(each.server, each.model): each for each in oldest_first}.values())
+    last_started = {each.server: each for each in oldest_first}
+    statuses = {each.name: each.status() for each in all_servers(home)}
+    running = {last_started[name]: it for name, it in statuses.items() if it.running and name in last_started}
+    described = [(_listed(store, name, each, latest, running), each) for name, each in setups.items()]
+    held = [pair for pair in described if pair[0].snapshots or pair[0].named_bytes or pair[0].memory_bytes]
+    return sorted(held, key=lambda pair: -pair[1].used_at)
+
+
+def _listed(
+    store: SnapshotStore, name: str, setup: Setup, latest: set[Label], running: dict[Label, Status]
+) -> CachedSetup:
+    label, statuses = next(iter(setup.labels), None), [running[each] for each in setup.labels if each in running]
+    use: Use = "latest" if latest.intersection(setup.labels) else "outdated" if label else "unknown"
+    whole_bytes = sum(setup.whole_files.values())
+    return CachedSetup(
+        id=name,
+        model=label.model if label else None,
+        build=label.build if label else None,
+        profile=label.profile if label else next((each.profile for each in setup.saves), None),
+        servers=[each.server for each in setup.labels],
+        use="running" if statuses else use,
+        snapshots=len(setup.records) + len(setup.whole_files),
+        size_bytes=store.blocks.bytes_of(setup.records) + whole_bytes,
+        unshared_bytes=sum(each.size for each in setup.records) + whole_bytes,
+        memory_bytes=sum(each.gateway.memory_bytes for each in statuses if each.gateway),
+        named_saves=[each.name for each in setup.saves if not each.automatic],
+        named_bytes=sum(setup.named_files.values()),
+        used_at=datetime.fromtimestamp(setup.used_at, UTC).isoformat(timespec="seconds"),
+    )

@@ -1,0 +1,49 @@
+"""Labels that tell a person which model, build and profile an identity stands for."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from llmhelper.digests import digest_of
+from llmhelper.files import read_json, write_json
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Label:
+    """One server's last start with one identity."""
+
+    identity: str
+    server: str
+    profile: str
+    model: str
+    build: str
+    started_at: float
+
+
+class Labels:
+    def __init__(self, root: Path) -> None:
+        self._folder = root
+
+    def all(self) -> list[Label]:
+        """The latest first."""
+        labels = filter(None, map(_read, self._folder.glob("label-*.json")))
+        return sorted(labels, key=lambda each: -each.started_at)
+
+    def put(self, label: Label) -> None:
+        write_json(self._path(label), {"version": _VERSION} | asdict(label), durable=False)
+
+    def remove(self, label: Label) -> None:
+        self._path(label).unlink(missing_ok=True)
+
+    def _path(self, label: Label) -> Path:
+        return self._folder / f"label-{digest_of([label.identity, label.server])[:32]}.json"
+
+
+def _read(path: Path) -> Label | None:
+    document = read_json(path) or {}
+    try:
+        label = Label(**document) if document.pop("version", None) == _VERSION else None
+    except TypeError:
+        return None
+    return label if label and isinstance(label.started_at, int | float) else None

@@ -1,0 +1,78 @@
+"""A snapshot's note: all that is known of it on disk. The notes together are the store's index.
+
+A note is a line with a checksum and the JSON that it covers, and then the snapshot's tokens.
+"""
+
+import base64
+import json
+import sys
+from pathlib import Path
+from typing import Any, get_args
+
+import xxhash
+
+from llmhelper.files import replacing
+from llmhelper.prompts.sequence import TokenSequence
+from llmhelper.snapshots.snapshot import Kind, Record, Snapshot, Tier
+
+_VERSION, _VERSION_BESIDE_WHOLE_FILES = 2, 1
+_FACTS = ("key", "tenant", "length", "used_at", "size", "hits", "block_bytes", "checksum")
+
+
+def write_note(path: Path, snapshot: Snapshot) -> None:
+    facts = {name: getattr(snapshot, name) for name in _FACTS} | {"kind": _stored_kind(snapshot)}
+    parts = {"blocks": snapshot.blocks, "tokens": xxhash.xxh3_128_hexdigest(snapshot.tokens.packed)}
+    text = json.dumps({"version": _VERSION} | facts | parts).encode()
+    with replacing(path, durable=False) as scratch:
+        scratch.write_bytes(b"%s %s\n%s" % (xxhash.xxh3_128_hexdigest(text).encode(), text, snapshot.tokens.packed))
+
+
+def read_record(path: Path) -> Record | None:
+    """None if the note is damaged. Its tokens are not read."""
+    with path.open("rb") as file:
+        document = _checked(file.readline(), path)
+    return Record(**_facts_in(document)) if document else None
+
+
+def read_snapshot(path: Path) -> Snapshot | None:
+    with path.open("rb") as file:
+        document, packed = _checked(file.readline(), path), file.read()
+    if not document or document["tokens"] != xxhash.xxh3_128_hexdigest(packed):
+        return None
+    return Snapshot(**_facts_in(document), tokens=TokenSequence(packed), tier=Tier.DISK)
+
+
+def whole_file_note(snapshot: Snapshot) -> dict[str, Any]:
+    """The note of the first format, which lies beside a named save's file."""
+    facts = {"tenant": snapshot.tenant, "kind": _stored_kind(snapshot), "hits": snapshot.hits}
+    tokens = base64.b64encode(snapshot.tokens.packed).decode()
+    return {"version": _VERSION_BESIDE_WHOLE_FILES} | facts | {"used_at": snapshot.used_at, "tokens": tokens}
+
+
+def from_whole_file_note(key: str, size: int, note: dict[str, Any] | None) -> Snapshot | None:
+    """None if the note is missing, damaged or a newer release's."""
+    try:
+        if note and note["version"] == _VERSION_BESIDE_WHOLE_FILES and note["kind"] in get_args(Kind):
+            tokens = TokenSequence(base64.b64decode(note["tokens"], validate=True))
+            tenant, used_at, hits = str(note["tenant"]), float(note["used_at"]), int(note["hits"])
+            return Snapshot(key, tenant, note["kind"], len(tokens), used_at, size, hits, tokens=tokens, tier=Tier.DISK)
+    except (KeyError, TypeError, ValueError):
+        pass
+    return None
+
+
+def _stored_kind(snapshot: Snapshot) -> Kind:
+    """The next start's warm-up files say which snapshots are theirs."""
+    return "prefix" if snapshot.kind == "warm" else snapshot.kind
+
+
+def _checked(line: bytes, path: Path) -> dict[str, Any] | None:
+    checksum, _, text = line.removesuffix(b"\n").partition(b" ")
+    if checksum != xxhash.xxh3_128_hexdigest(text).encode():
+        return None
+    document: dict[str, Any] = json.loads(text)
+    return document if (document["version"], document["key"]) == (_VERSION, path.name) else None
+
+
+def _facts_in(document: dict[str, Any]) -> dict[str, Any]:
+    return {name: document[name] for name in (*_FACTS, "kind")} | {"blocks": tuple(map(sys.intern, document["blocks"]))}
