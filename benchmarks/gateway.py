@@ -119,15 +119,15 @@ def contention(workspace, options):
 
 
 class Stock:
-    """llama-server with its default flags, as a client that follows its restart."""
+    """llama-server with its default flags and any given, as a client that follows its restart."""
 
-    def __init__(self, options):
-        self._options, self._running = options, contextlib.ExitStack()
+    def __init__(self, options, *flags):
+        self._arguments, self._running = (options.binary, options.model, *flags), contextlib.ExitStack()
         self.restart()
 
     def restart(self):
         self.close()
-        self._client = self._running.enter_context(bare_server(self._options.binary, self._options.model, "--metrics"))
+        self._client = self._running.enter_context(bare_server(*self._arguments))
 
     def close(self):
         self._running.close()

@@ -1,4 +1,4 @@
-"""Write the three test models, each with a profile that warms the demo's prefixes.
+"""Write the three test models and the heavy one, each with a profile that warms the demo's prefixes.
 
 uv run python -m benchmarks.models FOLDER [--binary LLAMA_SERVER]
 """
@@ -7,6 +7,7 @@ import argparse
 import json
 from pathlib import Path
 
+from benchmarks.heavy import write_heavy_model
 from llmhelper.home import Home
 from llmhelper.models import hub
 from llmhelper.models.locate import DEMO_MODEL
@@ -29,6 +30,8 @@ def main():
     )
     for kind in KINDS:
         write_model(options.folder / f"{kind}.gguf", kind, tokenizer)
+    write_heavy_model(options.folder / "heavy.gguf", tokenizer)
+    for kind in (*KINDS, "heavy"):
         profile = {"model": f"{kind}.gguf", "context": "4k", "warmup": demo.warmup, "binary": options.binary}
         (options.folder / f"{kind}.yaml").write_text(json.dumps(profile, indent=1, default=str))
 

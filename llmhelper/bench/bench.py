@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from llmhelper.bench.contenders import CONTENDERS, Contender
 from llmhelper.bench.load import drive
 from llmhelper.bench.rig import Rig
-from llmhelper.bench.scenarios import SCENARIOS, Result, run_scenarios
+from llmhelper.bench.scenarios import ONLY_IF_NAMED, SCENARIOS, Result, run_scenarios
 from llmhelper.errors import BadInputError
 from llmhelper.home import Home
 from llmhelper.progress import Progress
@@ -43,8 +43,9 @@ class Bench:
 def run_bench(
     home: Home, profile: str | None, contenders: Sequence[str], scenarios: Sequence[str], seed: int, progress: Progress
 ) -> Bench:
-    """With no contenders or scenarios named, all."""
+    """With no contenders named, all; with no scenarios, all but the long sessions."""
     chosen, wanted = _contenders(contenders), set(_known(scenarios, SCENARIOS, "--scenario"))
+    wanted -= set() if scenarios else ONLY_IF_NAMED
     rig, results = Rig(home, profile, progress), list[Result]()
     with rig.in_use():
         for each in chosen:

@@ -9,7 +9,7 @@ from typing import Any
 
 from llmhelper.bench.workload import Team
 from llmhelper.errors import LlmhelperError
-from llmhelper.files import locked
+from llmhelper.files import disk_usage, locked
 from llmhelper.home import Home
 from llmhelper.operations import lifecycle
 from llmhelper.operations.prepare import Inputs, read_inputs
@@ -51,6 +51,7 @@ class Rig:
         self.team = Team(self.inputs.bodies)
         self._api = ServerApi(url_of(LOOPBACK, port), None)
         self.plan: Plan | None = None
+        self._last_status: Status | None = None
 
     @property
     def warnings(self) -> list[str]:
@@ -88,7 +89,9 @@ class Rig:
         return status
 
     def status(self) -> Status:
-        return self._server.status()
+        """Of the server that runs, or else of the last."""
+        status = self._server.status()
+        return status if status.running or not self._last_status else self._last_status
 
     def tokens_of(self, chat: Json) -> tuple[int, ...]:
         return self._api.tokenize(self._api.render(chat))
@@ -96,6 +99,15 @@ class Rig:
     def tokens_read(self) -> int:
         """For anyone, since the server started."""
         return self._api.metric("prompt_tokens_total") or 0
+
+    def seconds_read(self) -> float:
+        return self._api.exact_metric("prompt_seconds_total") or 0
+
+    def stored_bytes(self) -> int:
+        """It stops the server, which writes out what it holds."""
+        self._last_status = self.status()
+        self._server.stop(silent)
+        return disk_usage(self._home.snapshots)
 
     def ask(self, chat: Json, tokens: int = 2) -> Answer:
         began, first, generated = time.perf_counter(), None, 0

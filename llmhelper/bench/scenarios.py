@@ -7,7 +7,7 @@ from llmhelper.bench.contenders import Contender
 from llmhelper.bench.rig import Rig
 from llmhelper.bench.workload import asking, prose
 from llmhelper.prompts.conversion import Json
-from llmhelper.prompts.cuts import common_length
+from llmhelper.prompts.sequence import TokenSequence
 from llmhelper.units import ceil_mib
 
 SCENARIOS = {
@@ -17,7 +17,9 @@ SCENARIOS = {
     "tool": "one tool more",
     "eviction": "after an eviction",
     "day": "a team's day",
+    "sessions": "long sessions",
 }
+ONLY_IF_NAMED = {"sessions"}
 _CHATS_IN_A_DAY = 12
 
 
@@ -29,12 +31,18 @@ class Result:
     read_tokens: int
     """While a client waited."""
     first_token_seconds: float
-    """Of a day, the sum."""
+    """Of a day or of sessions, the sum."""
     start_seconds: float | None = None
     floor_tokens: int | None = None
     """What a cache that began empty and never forgot would read."""
     read_in_all_tokens: int | None = None
     """With warm-ups."""
+    lost_seconds: float | None = None
+    """The part of the wait in which the server was not reading."""
+    stored_bytes: int | None = None
+    """On disk, after a stop."""
+    floor_bytes: int | None = None
+    """The KV of the floor's tokens, each held once."""
 
 
 def run_scenarios(
@@ -50,7 +58,7 @@ def run_scenarios(
         if scenario in wanted:
             yield Result(scenario, contender.name, len(rig.tokens_of(chat)), rig.tokens_read() - before, wait, start_s)
 
-    if wanted - {"day"}:
+    if wanted - {"day", "sessions"}:
         rig.reset()
         yield from measure("start", team.known[0], contender.start(rig))
     if "restart" in wanted:
@@ -64,7 +72,10 @@ def run_scenarios(
         yield from measure("eviction", team.known[0])
     if "day" in wanted:
         doing("day")
-        yield _day(rig, contender, seed)
+        yield _replay(rig, contender, "day", lambda: team.day(seed, _CHATS_IN_A_DAY))
+    if "sessions" in wanted:
+        doing("sessions")
+        yield _replay(rig, contender, "sessions", lambda: team.sessions(seed, _room_to_grow(rig)))
 
 
 def _evict(rig: Rig, contender: Contender) -> None:
@@ -80,22 +91,29 @@ def _evict(rig: Rig, contender: Contender) -> None:
         rig.wait_for_quiet()
 
 
-def _day(rig: Rig, contender: Contender, seed: int) -> Result:
-    """From an empty store, with a restart halfway."""
+def _room_to_grow(rig: Rig) -> float:
+    """What a session may add to its prefix, as a multiple of that prefix's characters."""
+    assert rig.plan is not None
+    prefix, sample = len(rig.tokens_of(rig.team.known[0])), rig.team.unrelated(0, share=1)
+    return max(0, min(2 * prefix, 0.8 * rig.plan.context - 1.1 * prefix)) / len(rig.tokens_of(sample))
+
+
+def _replay(rig: Rig, contender: Contender, scenario: str, make_requests: Callable[[], list[Json]]) -> Result:
+    """From an empty store, with a restart halfway. Nothing comes between one request and the next."""
     rig.reset()
     contender.start(rig)
-    requests, seen = rig.team.day(seed, _CHATS_IN_A_DAY), list[tuple[int, ...]]()
-    floor = read = read_in_all = 0
-    waited = 0.0
-    for number, chat in enumerate(requests):
-        if number == len(requests) // 2:
-            read_in_all += rig.tokens_read()
+    assert rig.plan is not None
+    requests = make_requests()
+    prompts = [TokenSequence.of(rig.tokens_of(chat)) for chat in requests]
+    floor = sum(len(each) - max(map(each.common, prompts[:n]), default=0) for n, each in enumerate(prompts))
+    read = read_in_all = 0
+    waited = reading = 0.0
+    for number, half in enumerate((requests[: len(requests) // 2], requests[len(requests) // 2 :])):
+        if number:
             contender.start(rig)
-        tokens, before = rig.tokens_of(chat), rig.tokens_read()
-        waited += rig.ask(chat).first_token_s
-        read += rig.tokens_read() - before
-        floor += len(tokens) - max((common_length(tokens, earlier) for earlier in seen), default=0)
-        seen.append(tokens)
-    return Result(
-        "day", contender.name, sum(map(len, seen)), read, waited, None, floor, read_in_all + rig.tokens_read()
-    )
+        before, reading = rig.tokens_read(), reading - rig.seconds_read()
+        waited += sum(rig.ask(chat).first_token_s for chat in half)
+        after, reading = rig.tokens_read(), reading + rig.seconds_read()
+        read, read_in_all = read + after - before, read_in_all + after
+    costs = max(0, waited - reading), rig.stored_bytes(), rig.plan.footprint.token_bytes(slides=False, tokens=floor)
+    return Result(scenario, contender.name, sum(map(len, prompts)), read, waited, None, floor, read_in_all, *costs)

@@ -1,5 +1,6 @@
 """A team's chats, made from the operator's own warm-up bodies. The same seed gives the same chats."""
 
+import itertools
 import random
 import re
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ _WORDS = re.findall(
 # With one body to go by, a person's own part is taken to be this much of the system text.
 _OWN_SHARE = 0.15
 _PEOPLE, _OPEN_AT_ONCE = 6, 3
+_TURNS_IN_A_SESSION, _TAKEN_BACK = 10, 0.1
 
 
 def prose(seed: object, characters: float) -> str:
@@ -79,9 +81,26 @@ class Team:
             waiting = [each for each in waiting if each]
         return requests
 
-    def _next_turn(self, chat: Json, rng: random.Random) -> Json:
+    def sessions(self, seed: int, growth: float) -> list[Json]:
+        """The requests of agents that all work at once, each adding `growth` times a prefix's characters.
+
+        Most turns add little and a few add much, as when a file is read. Now and then one is taken back.
+        """
+        rng, waiting, requests = random.Random(seed), [], []
+        for (first,) in itertools.islice(self.chats(seed, turns=1), _PEOPLE):
+            weights, session = [rng.lognormvariate(0, 1.2) for _ in range(_TURNS_IN_A_SESSION - 1)], [first]
+            for weight in weights:
+                earlier = session[-2] if len(session) > 1 and rng.random() < _TAKEN_BACK else session[-1]
+                session.append(self._next_turn(earlier, rng, growth * weight / sum(weights)))
+            waiting.append(session)
+        while waiting:
+            requests.append(rng.choice(waiting).pop(0))
+            waiting = [each for each in waiting if each]
+        return requests
+
+    def _next_turn(self, chat: Json, rng: random.Random, share: float = 0.075) -> Json:
         """The history never holds the server's own words, as when a template drops the thinking."""
-        answer, question = (prose(rng.random(), share * self.characters) for share in (0.015, 0.06))
+        answer, question = (prose(rng.random(), part * share * self.characters) for part in (0.2, 0.8))
         turn = [{"role": "assistant", "content": answer}, {"role": "user", "content": question}]
         return chat | {"messages": chat["messages"] + turn}
 

@@ -11,7 +11,7 @@ from llmhelper.cli.output import line, reporting, save_as_svg
 from llmhelper.cli.tables import Cell, bar, table
 from llmhelper.cli.views import warnings_view
 from llmhelper.home import Home
-from llmhelper.units import format_seconds
+from llmhelper.units import format_seconds, format_size
 
 if TYPE_CHECKING:
     from llmhelper.bench.bench import Bench, LoadResult
@@ -27,7 +27,11 @@ def bench(
     ] = None,
     scenario: Annotated[
         list[str] | None,
-        typer.Option("--scenario", help="start, restart, person, tool, eviction or day.", show_default="all"),
+        typer.Option(
+            "--scenario",
+            help="start, restart, person, tool, eviction, day or sessions.",
+            show_default="all but sessions",
+        ),
     ] = None,
     load: Annotated[
         int | None, typer.Option("--load", min=1, max=256, metavar="N", help="Hold N chats at once instead.")
@@ -58,9 +62,10 @@ def bench(
 
 def _view(found: "Bench") -> list[Text]:
     chats = [each for each in found.results if each.floor_tokens is None]
-    days = [each for each in found.results if each.floor_tokens is not None]
+    days, sessions = ([each for each in found.results if each.scenario == name] for name in ("day", "sessions"))
     lines = [line((found.profile, "bold"), f": {found.model_kind} model, {found.build}, {found.host}")]
-    for section in (chats and _chats(chats), days and _days(days), found.load and _load(found.load)):
+    sections = [chats and _chats(chats), days and _days(days), sessions and _sessions(sessions)]
+    for section in (*sections, found.load and _load(found.load)):
         lines += [line(), *section] if section else []
     return lines + warnings_view(found.warnings)
 
@@ -98,6 +103,24 @@ def _days(results: "list[Result]") -> list[Text]:
     ]
     title = line("  ", ("a team's day", "bold"), f", against a floor of {floor:,} tokens")
     return [title, *table(["", "read", "with warm-ups", "wait in all", ""], rows, "<>>><")]
+
+
+def _sessions(results: "list[Result]") -> list[Text]:
+    floor, longest = results[0].floor_tokens or 1, max(each.first_token_seconds for each in results)
+    rows: list[list[Cell]] = [
+        [
+            each.contender,
+            f"{(each.read_in_all_tokens or 0) / floor:.2f}x",
+            format_size(each.stored_bytes) if each.stored_bytes else "",
+            format_seconds(each.first_token_seconds),
+            f"{(each.lost_seconds or 0) / each.first_token_seconds:.0%}",
+            (bar(each.first_token_seconds, longest, 14), _COLOURS[each.contender]),
+        ]
+        for each in results
+    ]
+    against = f", against a floor of {floor:,} tokens and {format_size(results[0].floor_bytes or 0)} of KV"
+    heading = ["", "read", "stored", "wait in all", "not reading", ""]
+    return [line("  ", ("long sessions", "bold"), against), *table(heading, rows, "<>>>><")]
 
 
 def _load(results: "list[LoadResult]") -> list[Text]:

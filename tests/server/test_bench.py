@@ -59,6 +59,17 @@ def test_the_other_scenarios_and_the_load_mode(workspace, model):
 
 
 @pytest.mark.thorough
+def test_long_sessions_report_what_was_read_stored_and_lost(workspace, model):
+    profile = workspace.profile(model("attention"), TEAM, slots=2)
+
+    bare, ours = workspace.json("bench", profile, "--only", "bare,gateway", "--scenario", "sessions")["results"]
+
+    assert ours["floor_tokens"] <= ours["read_in_all_tokens"] < 1.1 * ours["floor_tokens"] < bare["read_in_all_tokens"]
+    assert bare["stored_bytes"] < 0.01 * ours["floor_bytes"] < 0.02 * ours["stored_bytes"] < 0.04 * ours["floor_bytes"]
+    assert 0 < ours["lost_seconds"] < ours["first_token_seconds"]
+
+
+@pytest.mark.thorough
 def test_an_interrupted_bench_leaves_nothing_and_a_full_host_is_refused(workspace, model):
     profile = workspace.profile(model("attention"), TEAM)
     with workspace.spawn("bench", profile) as bench:
