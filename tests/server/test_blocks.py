@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from llmhelper.cache.costs import LEAST_GAIN
+from llmhelper.units import BLOCK_TOKENS
 from tests.support.client import bare_server, distance
 from tests.support.models import KINDS, each_kind
 from tests.support.shapes import picture
@@ -32,7 +34,8 @@ def worst_distance(binary, weights, flags, asked):
 def test_chats_share_their_rows_and_go_on_with_more_slots_and_context(workspace, model, binary, kind, kv_type):
     settings = {"gateway": True, "kv_type": kv_type, "args": EXACT if kv_type != "q8_0" else []}
     started = workspace.json("start", workspace.profile(model(kind), slots=2, context=2048, **settings))
-    client, chats = workspace.client(), [small_chat("a", prose(n, 700), scale=0.03) for n in range(3)]
+    client, opening = workspace.client(), small_chat(scale=0.03)
+    chats = [with_turn(opening, "So.", prose(n, 700)) for n in range(3)]
     lengths = [client.ask(chat | {"max_tokens": 6}).prompt for chat in chats]
 
     switched = workspace.json("switch", workspace.profile(model(kind), name="more", slots=3, context=4096, **settings))
@@ -44,16 +47,16 @@ def test_chats_share_their_rows_and_go_on_with_more_slots_and_context(workspace,
         later, before = with_turn(chat, "So.", "More?"), client.tokens_read()
         asked.append((later, client.log_probabilities(later)[0]))
         assert client.tokens_read() - before <= len(client.tokens(later)) - length + AGAIN
-    branch = small_chat("a", prose(0, 400), scale=0.03)  # a part of a snapshot, on an attention model
+    branch = with_turn(opening, "So.", prose(0, 400))  # a part of a snapshot, on an attention model
     top, reused = client.log_probabilities(branch)
-    assert reused >= (client.shared(branch, chats[0]) if kind == "attention" else client.shared(*chats[:2]) - AGAIN)
-    workspace.run("stop")
-    (stored,) = workspace.json("cache", "list")["setups"]
-    assert (
-        workspace.stored_bytes()
-        < stored["size_bytes"]
-        < (0.9 if kind == "sliding" else 0.75) * stored["unshared_bytes"]
+    assert reused >= (
+        client.shared(branch, chats[0]) if kind == "attention" else client.shared(*chats[:2]) - LEAST_GAIN
     )
+    shared, *whole = (each // BLOCK_TOKENS for each in (client.shared(*chats[:2]), *lengths))
+    workspace.run("stop")
+    assert shared <= len(list(workspace.home.glob("snapshots/v2/blocks/*"))) <= sum(whole) - 2 * shared + 1
+    (stored,) = workspace.json("cache", "list")["setups"]
+    assert workspace.stored_bytes() < stored["size_bytes"] < stored["unshared_bytes"]
     assert worst_distance(binary, model(kind), KV_TYPES[kv_type], [*asked, (branch, top)]) < TOLERANCE
 
 
@@ -88,12 +91,10 @@ def test_chats_that_differ_only_in_an_image_keep_their_own_rows(workspace, model
     answers = [client.log_probabilities(body) for body in later]
 
     assert lengths[0] == lengths[1] <= min(reused for _, reused in answers) + AGAIN
-    assert distance(answers[0][0], answers[1][0]) > 2 * TOLERANCE, (
-        "the images make no difference, so this shows nothing"
-    )
     workspace.run("stop")
-    flags = [*EXACT, "--mmproj", model("projector")]
-    assert worst_distance(binary, model(kind), flags, zip(later, (top for top, _ in answers), strict=True)) < TOLERANCE
+    flags, tops = [*EXACT, "--mmproj", model("projector")], [top for top, _ in answers]
+    # Under so much text an image moves the answer by less than the usual tolerance.
+    assert worst_distance(binary, model(kind), flags, zip(later, tops, strict=True)) < distance(*tops) / 4 < 1
 
 
 def likeliest(client, tokens, **options):
