@@ -46,7 +46,9 @@ class Scheduler:
             self._schedule()
         if (rendered := [each for each in state.queue if each.prompt]) and not any(it.is_staged for it in rendered):
             self._stage(min(rendered, key=lambda each: each.due_at))
-        state.actions += state.index.upkeep(now)
+        # Storing a file would slow the join and the restore that a client waits for.
+        is_restoring = any(each.pinned and each.is_busy and each.cached is None for each in state.admitted)
+        state.actions += state.index.upkeep(now) if self._holds_saves or not is_restoring else []
         if self._holds_saves and not state.index.is_moving:  # no event would end their wait
             self._holds_saves = False
             self._schedule()

@@ -131,10 +131,10 @@ class BlockStore:
     def state_file(self, record: Record) -> Path:
         return self._states / record.key
 
-    def read_block(self, record: Record, name: str) -> Bytes:
+    def reading_block(self, record: Record, name: str) -> contextlib.AbstractContextManager[Bytes]:
         try:
             with (self._blocks / name).open("rb", buffering=0) as file:
-                return file.read(record.block_bytes + SEAL_BYTES)
+                return contextlib.nullcontext(file.read(record.block_bytes + SEAL_BYTES))
         except FileNotFoundError:
             raise DamagedError(name) from None
 

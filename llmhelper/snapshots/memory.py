@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from llmhelper.server.joining import Bytes, Read, reader_of
 from llmhelper.snapshots.blocks import Holdings
@@ -12,6 +13,8 @@ from llmhelper.snapshots.snapshot import Record
 
 # Linux allows a process 65,530 mappings.
 _MOST_PARTS = 40_000
+# Otherwise each page is faulted in while the interpreter's lock is held, and a join beside it takes ten times as long.
+_ALL_PAGES_AT_ONCE: dict[str, Any] = {"flags": mmap.MAP_SHARED | mmap.MAP_POPULATE} if sys.platform == "linux" else {}
 
 
 class MemoryTier:
@@ -59,10 +62,14 @@ class MemoryTier:
     def clear(self) -> None:
         self._held, self._blocks, self._states = Holdings(), {}, {}
 
-    def read_block(self, record: Record, name: str) -> Bytes:
+    @contextlib.contextmanager
+    def reading_block(self, record: Record, name: str) -> Iterator[Bytes]:
         if (block := self._blocks.get(name)) is None:
             raise DamagedError(name)
-        return memoryview(block)
+        try:
+            yield memoryview(block)
+        finally:
+            _unmap(block)
 
     @contextlib.contextmanager
     def reading_state(self, record: Record) -> Iterator[Callable[[], Read]]:
@@ -71,8 +78,7 @@ class MemoryTier:
         try:
             yield lambda: reader_of(memoryview(state))
         finally:
-            for part in filter(None, (state, *map(self._blocks.get, record.blocks))):
-                _unmap(part)
+            _unmap(state)
 
     def sealed_block(self, record: Record, number: int) -> Iterator[Bytes]:
         return _lent(self._blocks[record.blocks[number]])
@@ -91,7 +97,7 @@ class MemoryTier:
 
 
 def _mapped(size: int, chunks: Iterable[Bytes]) -> mmap.mmap:
-    part = mmap.mmap(-1, size)
+    part = mmap.mmap(-1, size, **_ALL_PAGES_AT_ONCE)
     for chunk in chunks:
         part.write(chunk)
     _unmap(part)

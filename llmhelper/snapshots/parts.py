@@ -1,7 +1,7 @@
 """A snapshot's parts, its blocks and its state, as the tiers pass them on. Each is checked before a server sees it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Protocol
 
@@ -35,7 +35,7 @@ class Source(Protocol):
 class Holder(Protocol):
     """A tier, as it gives out parts. Both methods raise DamagedError for one that it does not have."""
 
-    def read_block(self, record: Record, name: str) -> Bytes: ...
+    def reading_block(self, record: Record, name: str) -> AbstractContextManager[Bytes]: ...
 
     def reading_state(self, record: Record) -> AbstractContextManager[Callable[[], Read]]:
         """Within the block, each call begins the same state again."""
@@ -67,13 +67,14 @@ def assemble(record: Record, holder: Holder, target: Path, streams: int, wanted:
     """Write a snapshot's slot file. Raises DamagedError."""
 
     def block(number: int) -> Bytes:
-        content = memoryview(holder.read_block(record, name := record.blocks[number]))
+        last_block.close()
+        content = memoryview(last_block.enter_context(holder.reading_block(record, name := record.blocks[number])))
         rows, seal = sealed(name, [content[:-SEAL_BYTES]])
         if seal != bytes(content[-SEAL_BYTES:]):
             raise DamagedError(name)
         return rows
 
-    with holder.reading_state(record) as from_start:
+    with holder.reading_state(record) as from_start, ExitStack() as last_block:
         digest = xxhash.xxh3_128()
         for chunk in chunks_of(from_start()):
             digest.update(chunk)
