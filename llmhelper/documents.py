@@ -56,6 +56,19 @@ def line_of(node: yaml.Node) -> int:
     return int(node.start_mark.line) + 1
 
 
+def entries_of(mapping: yaml.MappingNode) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+    """Each key's node and its value's, with those that a `<<` merges in."""
+    entries: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+    for key, value in mapping.value:
+        merged = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        if key.tag == _TAG + "merge" and all(isinstance(each, yaml.MappingNode) for each in merged):
+            for each in merged:
+                entries = entries_of(each) | entries
+        else:
+            entries[key.value] = key, value
+    return entries
+
+
 def parse_yaml(path: Path, text: str, limit: int) -> list[yaml.Node]:
     """The file's non-empty documents, free of repeated keys and no larger than `limit` once expanded."""
     try:

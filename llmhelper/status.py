@@ -1,11 +1,13 @@
 """The one `Status` value that every view renders. Its field names are the public JSON keys."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
 
+from llmhelper.text import counted
 from llmhelper.traffic import Alert, Load, Served
 
 State = Literal["starting", "warming", "ready", "failed", "stopped"]
+ModelState = Literal[State, "unloaded"]
 Method = Literal["restored", "read", "replayed", "kept"]
 
 
@@ -21,10 +23,13 @@ class GpuBudget:
     kv_mib: int
     buffers_mib: int
     headroom_mib: int
+    card: str = ""
+    """The same for one card, whichever build lists it."""
+    other_models_mib: int = 0
 
     @property
     def peak_mib(self) -> int:
-        return self.weights_mib + self.kv_mib + self.buffers_mib
+        return self.weights_mib + self.kv_mib + self.buffers_mib + self.other_models_mib
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,8 @@ class MemoryBudget:
     """To this home's other servers; it is not in `budget_mib`."""
     sized_by: str = "header"
     gpus: list[GpuBudget] = field(default_factory=list)
+    other_models_mib: int = 0
+    """The most that the server's other models add to this one's parts."""
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Self:
@@ -152,6 +159,55 @@ class Disk:
 
 
 @dataclass(frozen=True)
+class ModelStatus:
+    """One name that clients can ask for."""
+
+    name: str
+    state: ModelState
+    aliases: list[str] = field(default_factory=list)
+    same_as: str | None = None
+    """The model whose server it shares."""
+    keep: bool = False
+    warm: bool = False
+    model: str | None = None
+    model_kind: str | None = None
+    build: str | None = None
+    pid: int | None = None
+    command: list[str] = field(default_factory=list)
+    slots: int | None = None
+    context: int | None = None
+    memory: MemoryBudget | None = None
+    prefixes: list[PrefixStatus] = field(default_factory=list)
+    reuse: Reuse = Reuse()
+    """Since the supervisor began, where models are loaded on demand."""
+    cache_memory_bytes: int = 0
+    waiting_requests: int = 0
+    loads: int = 0
+    activity: str | None = None
+    error: str | None = None
+
+    @classmethod
+    def of(cls, name: str, status: "Status", **own: Any) -> Self:
+        """From the status of its server."""
+        shared = {each.name: getattr(status, each.name) for each in fields(cls) if hasattr(status, each.name)}
+        in_memory = status.gateway.memory_bytes if status.gateway else 0
+        derived: dict[str, Any] = {"name": name, "cache_memory_bytes": in_memory}
+        return cls(**shared | derived | own)
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> Self:
+        return cls(**(document | _parts_of_a_model(document)))
+
+
+def _parts_of_a_model(document: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "memory": document["memory"] and MemoryBudget.from_json(document["memory"]),
+        "prefixes": [PrefixStatus(**prefix) for prefix in document["prefixes"]],
+        "reuse": Reuse(**document["reuse"]),
+    }
+
+
+@dataclass(frozen=True)
 class Status:
     name: str
     state: State = "stopped"
@@ -196,6 +252,9 @@ class Status:
     gateway: GatewayStatus | None = None
     self_test: SelfTest | None = None
     rereading: Rereading | None = None
+    models: list[ModelStatus] = field(default_factory=list)
+    model_name: str | None = None
+    """Where models are loaded on demand, the one that the fields of a single model describe."""
 
     @property
     def running(self) -> bool:
@@ -203,22 +262,24 @@ class Status:
 
     @property
     def fell_short(self) -> bool:
-        """There was something to warm, and not all of it is warm."""
-        return any(not prefix.warm for prefix in self.prefixes)
+        """There was something to warm, and not all of it is warm; or a model that must stay loaded has failed."""
+        prefixes = [*self.prefixes, *(prefix for each in self.models for prefix in each.prefixes)]
+        return any(not it.warm for it in prefixes) or any(it.keep and it.state == "failed" for it in self.models)
 
     @property
     def condition(self) -> str:
         """The state in words, which say "warm" only of what was measured."""
         if self.state != "ready":
             return self.state
+        if self.model_name:
+            servers = [each for each in self.models if not each.same_as]
+            return f"ready, with {sum(bool(each.pid) for each in servers)} of {counted(len(servers), 'model')} loaded"
         return "ready and warm" if self.warm else "ready, not warm" if self.prefixes else "ready, with nothing to warm"
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Self:
-        nested: dict[str, Any] = {
-            "memory": document["memory"] and MemoryBudget.from_json(document["memory"]),
-            "prefixes": [PrefixStatus(**prefix) for prefix in document["prefixes"]],
-            "reuse": Reuse(**document["reuse"]),
+        nested: dict[str, Any] = _parts_of_a_model(document) | {
+            "models": [ModelStatus.from_json(each) for each in document.get("models", [])],
             "disk": document.get("disk") and Disk(**document["disk"]),
             "load": document.get("load") and Load.from_json(document["load"]),
             "gateway": document.get("gateway") and GatewayStatus(**document["gateway"]),

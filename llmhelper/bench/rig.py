@@ -43,7 +43,9 @@ class Rig:
         self._server, self._progress = ManagedServer(self._home, _NAME), progress
         port = free_port()
         self._request = lifecycle.request_for(home, profile, port)
-        self.inputs = read_inputs(home, self._request)
+        inputs = read_inputs(home, self._request)
+        inputs = next(iter(inputs.models), inputs)  # of several, the first is measured, as if it were alone
+        self.inputs = replace(inputs, profile=inputs.profile.model_copy(update={"names": ()}))
         if not self.inputs.bodies:
             raise self.inputs.profile.error(
                 "warmup", "there is no prefix to measure.", "`llmhelper warmup record` takes one from a client."

@@ -5,6 +5,8 @@ import re
 from llmhelper.builds.build import Build
 from llmhelper.builds.running import run
 from llmhelper.profile.arguments import is_flag, refusal, value_of
+from llmhelper.profile.flag_table import grouped
+from llmhelper.profile.problems import Problems
 from llmhelper.profile.schema import Profile
 from llmhelper.profile.values import suggestion
 
@@ -31,9 +33,14 @@ def check_arguments(build: Build, profile: Profile) -> None:
         return
     if any(mark in complaint for mark in _END_MARKS):
         complaint = f"{profile.args[-1]} lacks its value"
-    raise profile.error(
-        "args", f"llama-server {build.label} refuses them: {complaint.removeprefix('error: ')}", _remedy(build, profile)
-    )
+    unknown = [each[0] for each in grouped(profile.args) if is_flag(each[0]) and not build.has(each[0])]
+    problems, refuses = Problems(), f"llama-server {build.label} refuses"
+    # The server stops at the first that it refuses.
+    first = next((flag for flag in unknown if flag in complaint), None)
+    problems.add(profile.error("args", f"{refuses} them: {complaint.removeprefix('error: ')}", _remedy(build, first)))
+    for flag in (each for each in unknown if each != first):
+        problems.add(profile.error("args", f"{refuses} {flag}.", _remedy(build, flag)))
+    problems.raise_any()
 
 
 def _check_draft(build: Build, profile: Profile) -> None:
@@ -42,8 +49,8 @@ def _check_draft(build: Build, profile: Profile) -> None:
         raise profile.error("draft", f"llama-server {build.label} has no `--spec-type {kind}`.", "Set a later `build`.")
 
 
-def _remedy(build: Build, profile: Profile) -> str:
-    unknown = next((word for word in profile.args if is_flag(word) and word not in build.flags), None)
+def _remedy(build: Build, refused: str | None) -> str:
+    unknown = None if refused in build.flags else refused
     if unknown in _SUCCESSORS and build.has(successor := _SUCCESSORS[unknown]):
         return f"This build has {successor} in place of {unknown}. {refusal(successor) or ''}".strip()
     close = suggestion(unknown, filter(build.has, build.flags)) if unknown else None

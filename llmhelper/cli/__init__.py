@@ -13,6 +13,7 @@ from llmhelper.cli import (
     explain,
     inspect,
     lifecycle,
+    models,
     observe,
     pool,
     profiles,
@@ -30,11 +31,21 @@ app = typer.Typer(
 )
 for command in (
     *(lifecycle.start, lifecycle.stop, lifecycle.restart, lifecycle.switch),
-    *(observe.status, observe.panel, observe.logs, explain.explain, connect.connect, inspect.inspect, doctor.doctor),
+    *(
+        observe.status,
+        observe.servers,
+        observe.panel,
+        observe.logs,
+        explain.explain,
+        connect.connect,
+        inspect.inspect,
+        doctor.doctor,
+    ),
     *(bench.bench, tune.tune),
 ):
     app.command()(command)
 app.add_typer(builds.app, name="builds")
+app.add_typer(models.app, name="models")
 app.add_typer(warmup.app, name="warmup")
 app.add_typer(slots.app, name="slots")
 app.add_typer(cache.app, name="cache")

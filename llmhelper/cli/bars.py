@@ -17,6 +17,7 @@ _MARKS = {
     "one entry being saved": ("S", "red"),
     "llmhelper": ("L", "white"),
     "cache": ("C", "green"),
+    "other models": ("O", "bright_blue"),
     "headroom": ("-", "bright_black"),
     "unused": (".", "bright_black"),
 }
@@ -29,6 +30,7 @@ def budget_view(memory: MemoryBudget) -> list[Text]:
         "one entry being saved": memory.saving_mib,
         "llmhelper": memory.llmhelper_mib,
         "cache": memory.cache_ram_mib,
+        "other models": memory.other_models_mib,
         "headroom": memory.headroom_mib,
     }
     facts = f"{memory.budget_mib:,} MiB {memory.budget_source}; at most {memory.peak_host_mib:,} MiB will be used"
@@ -36,7 +38,8 @@ def budget_view(memory: MemoryBudget) -> list[Text]:
     for gpu in memory.gpus:
         limit = "of that may go to the GPU" if gpu.shared else "free"
         facts = f"{gpu.description}, {gpu.layers} layers; {gpu.budget_mib:,} MiB {limit}"
-        lines += _pool(gpu.name, facts, gpu.budget_mib, _model_parts(gpu) | {"headroom": gpu.headroom_mib})
+        rest = {"other models": gpu.other_models_mib, "headroom": gpu.headroom_mib}
+        lines += _pool(gpu.name, facts, gpu.budget_mib, _model_parts(gpu) | rest)
     origin = "the model's header" if memory.sized_by == "header" else memory.sized_by
     return [*lines, line((f"  Sizes are from {origin}.", "dim"))]
 

@@ -26,7 +26,9 @@ def connect(
     url: Annotated[
         str | None, typer.Option("--url", help="The address as clients see it.", show_default="the server's")
     ] = None,
-    model: Annotated[str, typer.Option("--model", help="The name to ask for. Only a pool minds it.")] = USUAL_MODEL,
+    model: Annotated[
+        str, typer.Option("--model", help="The name to ask for, where there are several models.")
+    ] = USUAL_MODEL,
     name: Name = DEFAULT_NAME,
     as_json: Json = False,
 ) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
-from llmhelper.cli.options import DEFAULT_NAME, Json, Name, server_named
+from llmhelper.cli.options import DEFAULT_NAME, Json, Model, Name, server_named
 from llmhelper.cli.output import line, reporting
 from llmhelper.cli.views import row
 from llmhelper.units import format_seconds
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 def explain(
     a: Annotated[Path, typer.Argument(help="The body of the earlier request.")],
     b: Annotated[Path, typer.Argument(help="The body of the later one.")],
+    model: Model = None,
     name: Name = DEFAULT_NAME,
     as_json: Json = False,
 ) -> None:
@@ -28,7 +29,7 @@ def explain(
     with reporting(as_json) as output:
         from llmhelper.operations.explain import explain
 
-        output.result(explain(server_named(name), [a, b], output.progress), _view)
+        output.result(explain(server_named(name, model), [a, b], output.progress), _view)
 
 
 def _view(found: "Explanation") -> list[Text]:

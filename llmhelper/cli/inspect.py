@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
-from llmhelper.cli.options import DEFAULT_NAME, Json, Name, server_named
+from llmhelper.cli.options import DEFAULT_NAME, Json, Model, Name, server_named
 from llmhelper.cli.output import line, reporting
 from llmhelper.cli.views import row, warnings_view
 from llmhelper.units import MIB, format_size
@@ -24,6 +24,7 @@ def inspect(
     chat: Annotated[
         str | None, typer.Option("--chat-tokens", help="The length of the chats to count.", show_default="10,000")
     ] = None,
+    model: Model = None,
     name: Name = DEFAULT_NAME,
     as_json: Json = False,
 ) -> None:
@@ -35,7 +36,7 @@ def inspect(
         from llmhelper.operations import inspect as operation
 
         settings = {key: value for key, value in (("context", context), ("kv_type", kv_type)) if value is not None}
-        output.result(operation.inspect(server_named(name), subject, settings, chat, output.progress), _view)
+        output.result(operation.inspect(server_named(name, model), subject, settings, chat, output.progress), _view)
 
 
 def _view(found: "Inspection") -> list[Text]:

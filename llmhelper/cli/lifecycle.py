@@ -8,7 +8,7 @@ import typer
 from rich.text import Text
 
 from llmhelper.cli.bars import budget_view
-from llmhelper.cli.options import DEFAULT_NAME, Json, Name, OptionalProfile, Port, ProfileArgument, server_named
+from llmhelper.cli.options import DEFAULT_NAME, Json, Name, OptionalProfileOrModel, Port, ProfileOrModel, server_named
 from llmhelper.cli.output import Output, line, reporting
 from llmhelper.cli.views import started_view, status_view, warnings_view
 from llmhelper.errors import BadInputError
@@ -17,9 +17,11 @@ from llmhelper.status import Status
 from llmhelper.supervisor.client import ManagedServer
 from llmhelper.supervisor.journal import Journal
 from llmhelper.supervisor.patience import REPLACE_DRAIN_S, STOP_DRAIN_S
+from llmhelper.units import MIB, format_size
 
 if TYPE_CHECKING:
     from llmhelper.operations.lifecycle import DryRun
+    from llmhelper.plan.flags import Flag
 
 Drain = Annotated[
     int, typer.Option("--drain", min=0, max=86400, metavar="SECONDS", help="The longest wait for running requests.")
@@ -28,7 +30,7 @@ _STILL_STARTING = "A server that had begun to start goes on: see `llmhelper stat
 
 
 def start(
-    profile: OptionalProfile = None,
+    profile: OptionalProfileOrModel = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the command line and the memory budget.")] = False,
     foreground: Annotated[bool, typer.Option("--foreground", help="Stay attached until the server ends.")] = False,
     name: Name = DEFAULT_NAME,
@@ -76,7 +78,7 @@ def restart(
 
 
 def switch(
-    profile: ProfileArgument,
+    profile: ProfileOrModel,
     drain: Drain = REPLACE_DRAIN_S,
     name: Name = DEFAULT_NAME,
     port: Port = None,
@@ -113,12 +115,14 @@ def _report(output: Output, status: Status) -> None:
 
 
 def _dry_run_view(run: "DryRun") -> list[Text]:
-    reasons = [line((f"  {flag.words[0]:<26} ", "cyan"), flag.reason) for flag in run.flags[1:]]
-    return [
-        line(shlex.join(run.command)),
-        line(),
-        *reasons,
-        line(),
-        *budget_view(run.memory),
-        *warnings_view(run.warnings),
-    ]
+    lines = [] if run.models else _command_view(run.command, run.flags)
+    for model in run.models:
+        share = f": {format_size(model.memory.peak_host_mib * MIB)} when loaded" if model.memory else ""
+        lines.append(line((model.name, "bold"), share, ", and kept so" * model.keep))
+        lines += [line((model.error, "red")), line()] if model.error else _command_view(model.command, model.flags)
+    return [*lines, *budget_view(run.memory), *warnings_view(run.warnings)]
+
+
+def _command_view(command: list[str], flags: "tuple[Flag, ...]") -> list[Text]:
+    reasons = [line((f"  {flag.words[0]:<26} ", "cyan"), flag.reason) for flag in flags[1:]]
+    return [line(shlex.join(command)), line(), *reasons, line()]

@@ -1,29 +1,65 @@
 """`status`, `panel` and `logs`."""
 
 import sys
+from pathlib import PurePath
 from typing import Annotated
 
 import typer
+from rich.text import Text
 
-from llmhelper.cli.options import DEFAULT_NAME, NOTHING_RUNNING, Json, Name, server_named
-from llmhelper.cli.output import reporting
+from llmhelper.cli.options import DEFAULT_NAME, NOTHING_RUNNING, Json, Model, Name, server_named
+from llmhelper.cli.output import line, reporting
+from llmhelper.cli.tables import Cell, table
 from llmhelper.cli.views import status_view
 from llmhelper.errors import BadInputError, LlmhelperError
-from llmhelper.operations.status import full_status
+from llmhelper.home import Home
+from llmhelper.operations.status import full_status, list_servers
+from llmhelper.status import Status
+from llmhelper.supervisor.client import all_servers
 from llmhelper.supervisor.journal import has_log, read_log
 from llmhelper.text import printable
 
 
-def status(name: Name = DEFAULT_NAME, as_json: Json = False) -> None:
+def status(model: Model = None, name: Name = DEFAULT_NAME, as_json: Json = False) -> None:
     """Show what runs, what is warm, and how much clients have reused.
 
     Example: llmhelper status --json
     """
     with reporting(as_json) as output:
-        current = full_status(server_named(name))
-        output.result(current, status_view)
+        current = full_status(server := server_named(name, model))
+        is_unknown = name != DEFAULT_NAME and not server.record()
+        output.result(current, _no_such_server if is_unknown else status_view)
     if not current.running:
         raise typer.Exit(NOTHING_RUNNING)
+
+
+def servers(as_json: Json = False) -> None:
+    """List this host's servers, and the models of each.
+
+    Example: llmhelper servers
+    """
+    with reporting(as_json) as output:
+        output.result(list_servers(Home.from_environment()), _servers_view)
+
+
+def _no_such_server(status: Status) -> list[Text]:
+    names = [each.name for each in all_servers(Home.from_environment()) if each.record()]
+    known = f"The servers are {', '.join(names)}." if names else "None has been started."
+    return [line(f"There is no server named {status.name!r}. {known}")]
+
+
+def _servers_view(statuses: list[Status]) -> list[Text]:
+    def models_of(status: Status) -> str:
+        if not status.model_name:
+            return PurePath(status.model or "").name
+        return ", ".join(each.name + "*" * bool(each.pid) for each in status.models)
+
+    rows: list[list[Cell]] = [
+        [(each.name, "bold"), each.state, each.profile or "", each.url or "", models_of(each)] for each in statuses
+    ]
+    if not rows:
+        return [line("No server has been started.")]
+    return table(["name", "state", "profile", "url", "models (* loaded)"], rows, "<<<<<")
 
 
 def panel(name: Name = DEFAULT_NAME) -> None:

@@ -27,6 +27,7 @@ def _servers() -> list[str]:
 
 
 Name = Annotated[str, typer.Option("--name", help="Which of this host's servers.", autocompletion=_servers)]
+Model = Annotated[str | None, typer.Option("--model", help="Which of the profile's several models.")]
 Port = Annotated[int | None, typer.Option("--port", min=1, max=65535, help="Listen here, whatever the profile says.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Seed = Annotated[int, typer.Option("--seed", help="Picks the made-up chats.")]
@@ -34,6 +35,11 @@ _PROFILE_HELP = "A profile's name, or the path of a YAML file."
 ProfileArgument = Annotated[str, typer.Argument(help=_PROFILE_HELP, autocompletion=complete_profile)]
 OptionalProfile = Annotated[
     str | None, typer.Argument(help=_PROFILE_HELP, show_default="demo", autocompletion=complete_profile)
+]
+_SERVED_HELP = "A profile's name or path; or a GGUF file, or hf:OWNER/REPO."
+ProfileOrModel = Annotated[str, typer.Argument(help=_SERVED_HELP, autocompletion=complete_profile)]
+OptionalProfileOrModel = Annotated[
+    str | None, typer.Argument(help=_SERVED_HELP, show_default="demo", autocompletion=complete_profile)
 ]
 LastProfile = Annotated[
     str | None,
@@ -56,5 +62,5 @@ def check_writable(path: Path, option: str) -> None:
         raise BadInputError(f"{option}: cannot write {path}: {error.strerror}.", "Check the path.") from None
 
 
-def server_named(name: str) -> ManagedServer:
-    return ManagedServer(Home.from_environment(), name)
+def server_named(name: str, model: str | None = None) -> ManagedServer:
+    return ManagedServer(Home.from_environment(), name, model)

@@ -1,4 +1,4 @@
-"""`profiles list|show|new|check`."""
+"""`profiles list|show|new|import|check`."""
 
 import json
 from typing import TYPE_CHECKING, Annotated
@@ -11,9 +11,10 @@ from llmhelper.cli.output import line, reporting
 from llmhelper.home import Home
 
 if TYPE_CHECKING:
+    from llmhelper.operations.importing import Imported
     from llmhelper.operations.profiles import Checked, Listed, Shown
 
-app = typer.Typer(help="List, show, create and check profiles.")
+app = typer.Typer(help="List, show, create, import and check profiles.")
 
 
 @app.callback(invoke_without_command=True)
@@ -67,6 +68,28 @@ def new(
         )
 
 
+@app.command("import")
+def import_(
+    name: Annotated[str, typer.Argument(help="What to call it.")],
+    source: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="FILE | -- COMMAND", help="A shell script, a llama-swap file, a preset file, or a command line."
+        ),
+    ],
+    force: Annotated[bool, typer.Option("--force", help="Replace a profile of that name.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a profile from the way that you start llama-server today. Nothing in it is run.
+
+    Example: llmhelper profiles import team -- llama-server -m model.gguf -c 65536 -np 2
+    """
+    with reporting(as_json) as output:
+        from llmhelper.operations.importing import import_profile
+
+        output.result(import_profile(Home.from_environment(), name, source, force), _imported_view)
+
+
 @app.command()
 def check(profile: ProfileArgument, as_json: Json = False) -> None:
     """Check a profile and its files, without starting or downloading anything.
@@ -91,13 +114,29 @@ def _list_view(profiles: "list[Listed]") -> list[Text]:
     ]
 
 
+def _imported_view(imported: "Imported") -> list[Text]:
+    models = f", with {', '.join(imported.models)}" if imported.models else ""
+    lines = [line("Wrote ", (imported.path, "bold"), models)]
+    lines += [line(f"Its keys are in {imported.key_file}.")] if imported.key_file else []
+    lines += [line(("Not carried over as it was:", "yellow"))] if imported.not_carried_over else []
+    lines += [line(f"  - {each}") for each in imported.not_carried_over]
+    gateway = "" if imported.models else " With `gateway: true` in it, prefixes are learnt from the traffic."
+    return [*lines, line(f"Run `llmhelper start {imported.name}`.{gateway}")]
+
+
 def _settings_view(shown: "Shown") -> list[Text]:
     """Valid YAML, so that it can be saved as a profile of one's own."""
-    return [line((f"# {shown.path}", "dim"))] + [
-        line((f"{key}: ", "cyan"), json.dumps(value, ensure_ascii=False))
-        for key, value in shown.settings.items()
-        if value is not None
-    ]
+
+    def entry(key: str, value: object, indent: int = 0) -> Text:
+        return line((f"{' ' * indent}{key}: ", "cyan"), json.dumps(value, ensure_ascii=False))
+
+    settings = {key: value for key, value in shown.settings.items() if value is not None and key != "models"}
+    lines = [line((f"# {shown.path}", "dim")), *(entry(key, value) for key, value in settings.items())]
+    lines += [line(("models:", "cyan"))] if "models" in shown.settings else []
+    for name, own in shown.settings.get("models", {}).items():
+        lines.append(line((f"  {json.dumps(name, ensure_ascii=False)}:", "bold")))
+        lines += [entry(key, value, 4) for key, value in own.items()]
+    return lines
 
 
 def _checked_view(checked: "Checked") -> list[Text]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
-from llmhelper.cli.options import DEFAULT_NAME, Json, Name, server_named
+from llmhelper.cli.options import DEFAULT_NAME, Json, Model, Name, server_named
 from llmhelper.cli.output import line, reporting
 from llmhelper.home import Home
 from llmhelper.units import format_age, format_size
@@ -19,6 +19,7 @@ app = typer.Typer(help="Save and restore conversations by hand.", no_args_is_hel
 @app.command()
 def save(
     label: Annotated[str | None, typer.Argument(help="What to call the save.", show_default="the time")] = None,
+    model: Model = None,
     name: Name = DEFAULT_NAME,
     as_json: Json = False,
 ) -> None:
@@ -29,7 +30,7 @@ def save(
     with reporting(as_json) as output:
         from llmhelper.operations.slots import save_slots
 
-        transfer = save_slots(server_named(name), label, output.progress)
+        transfer = save_slots(server_named(name, model), label, output.progress)
         output.result(transfer, _transfer_view)
     if not all(slot.done for slot in transfer.slots):
         raise typer.Exit(1)
@@ -38,6 +39,7 @@ def save(
 @app.command()
 def restore(
     label: Annotated[str | None, typer.Argument(help="Which save.", show_default="the newest")] = None,
+    model: Model = None,
     name: Name = DEFAULT_NAME,
     as_json: Json = False,
 ) -> None:
@@ -48,7 +50,7 @@ def restore(
     with reporting(as_json) as output:
         from llmhelper.operations.slots import restore_slots
 
-        transfer = restore_slots(server_named(name), label, output.progress)
+        transfer = restore_slots(server_named(name, model), label, output.progress)
         output.result(transfer, _transfer_view)
     if not all(slot.done for slot in transfer.slots):
         raise typer.Exit(1)

@@ -5,7 +5,8 @@ import time
 from rich.text import Text
 
 from llmhelper.cli.output import line
-from llmhelper.status import GatewayStatus, MemoryBudget, PrefixStatus, Reuse, Status
+from llmhelper.cli.tables import Cell, table
+from llmhelper.status import GatewayStatus, MemoryBudget, ModelStatus, PrefixStatus, Reuse, Status
 from llmhelper.text import counted, headline_of
 from llmhelper.units import MIB, format_age, format_seconds, format_size
 
@@ -31,16 +32,17 @@ def status_view(status: Status) -> list[Text]:
         return lines + _disk_view(status)
     lines += [
         row("url", (status.url or "", "bold cyan")),
-        row("model", f"{status.model} ({status.model_kind})"),
-        row("build", f"{status.build}, pid {status.pid or 'to come'}"),
+        *(_models_view(status) if status.model_name else []),
+        row("model", f"{status.model} ({status.model_kind or 'not planned'})"),
+        *([row("build", f"{status.build}, {_process(status)}")] if status.build else []),
         *([row("metrics", status.metrics_url)] if status.metrics_url else []),
-        row("slots", f"{status.slots} of {status.context:,} tokens"),
+        *([row("slots", f"{status.slots} of {status.context:,} tokens")] if status.context else []),
         *(memory_view(status.memory) if status.memory else []),
         *prefixes_view(status.prefixes),
         row("reuse", _reuse(status.reuse)),
         *_misses_view(status),
         *_load_view(status),
-        *([row("gateway", _gateway(status.gateway))] if status.gateway else []),
+        *([row("gateway", _gateway(status.gateway))] if status.gateway and not _is_unloaded(status) else []),
         *_self_test_view(status),
         *_history_view(status),
         *_disk_view(status),
@@ -49,6 +51,34 @@ def status_view(status: Status) -> list[Text]:
         done = "" if status.activity_fraction is None else f" ({status.activity_fraction:.0%})"
         lines.append(row("now", status.activity + done))
     return lines + warnings_view(status.warnings)
+
+
+def _is_unloaded(status: Status) -> bool:
+    return any(each.name == status.model_name and each.state in ("unloaded", "failed") for each in status.models)
+
+
+def _process(status: Status) -> str:
+    return "not loaded" if _is_unloaded(status) else f"pid {status.pid or 'to come'}"
+
+
+def _models_view(status: Status) -> list[Text]:
+    def cells(model: ModelStatus) -> list[Cell]:
+        state = "warm" if model.warm else model.state
+        colour = {"ready": "green", "failed": "red", "unloaded": "dim"}.get(model.state, "yellow")
+        about = [f"same as {model.same_as}" if model.same_as else "kept" * model.keep, *model.aliases]
+        about += [f"{model.waiting_requests} waiting"] * bool(model.waiting_requests and not model.same_as)
+        share = "" if model.reuse.share is None or model.same_as else f"{model.reuse.share:.0%}"
+        figures = ["", ""] if model.same_as else [f"{model.reuse.requests:,}", share]
+        return [
+            (model.name, "bold"),
+            (state, colour),
+            f"{model.context or 0:,}",
+            *figures,
+            ", ".join(filter(None, about)),
+        ]
+
+    listed = table(["model", "state", "context", "requests", "reused", ""], list(map(cells, status.models)), "<<>>><")
+    return [line(), *listed, line(), line((f"  Of {status.model_name}; `--model NAME` shows another:", "dim"))]
 
 
 def _misses_view(status: Status) -> list[Text]:
@@ -119,6 +149,7 @@ def memory_view(memory: MemoryBudget) -> list[Text]:
         "buffers": memory.buffers_mib,
         "one entry being saved": memory.saving_mib,
         "llmhelper": memory.llmhelper_mib,
+        "other models": memory.other_models_mib,
         "headroom": memory.headroom_mib,
     }
     left = memory.budget_mib - sum(parts.values())

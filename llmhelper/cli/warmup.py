@@ -7,7 +7,7 @@ import typer
 from rich.text import Text
 
 from llmhelper.cli import reports
-from llmhelper.cli.options import DEFAULT_NAME, Json, Name, seconds_in, server_named
+from llmhelper.cli.options import DEFAULT_NAME, Json, Model, Name, seconds_in, server_named
 from llmhelper.cli.output import line, reporting
 from llmhelper.cli.views import prefixes_view, row, warnings_view
 from llmhelper.errors import BadInputError, LlmhelperError
@@ -40,6 +40,7 @@ def run(
     summary: Annotated[
         Path | None, typer.Option("--summary", envvar="GITHUB_STEP_SUMMARY", help="Add a Markdown report to this file.")
     ] = None,
+    model: Model = None,
     name: Name = DEFAULT_NAME,
     as_json: Json = False,
 ) -> None:
@@ -55,7 +56,7 @@ def run(
         publish, task = reports.publisher(junit, summary), (files or [], min_reuse, output.progress, baseline or [])
         try:
             if url is None:
-                report = run_warmup(server_named(name), *task)
+                report = run_warmup(server_named(name, model), *task)
             else:
                 report = run_warmup_at(url, *task, seconds_in(wait, "--wait"))
         except LlmhelperError as error:  # a job that shows only its report must not show an old one, or none

@@ -63,10 +63,12 @@ class ServedCache:
 
     def digest(self) -> str:
         """What its snapshots belong to, whether or not it can have any."""
+        return self._as_running(self.planned_digest()) if self.setup.identity else ""
+
+    def planned_digest(self) -> str:
         if not (identity := self.setup.identity):
             return ""
-        is_portable = self.setup.self_test and self.setup.self_test.joins
-        return self._as_running(identity.portable_digest if is_portable else identity.digest)
+        return identity.portable_digest if self.setup.self_test and self.setup.self_test.joins else identity.digest
 
     def _as_running(self, digest: str) -> str:
         """Any client may rescale an adapter while the server runs."""

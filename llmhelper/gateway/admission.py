@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from llmhelper.gateway.limits import TurnedAwayError
+from llmhelper.gateway.quarantine import Quarantine
+from llmhelper.units import MIB
 
 if TYPE_CHECKING:
     from llmhelper.engine.managed.manager import CacheManager
@@ -36,9 +38,17 @@ class Backend:
         return self.weights is not None and not await self.has_its_weights() and self.weights.are_overwritten
 
 
+class RerouteError(Exception):
+    """The place where a request waited has closed, and the request must find its model anew."""
+
+
 class Admission:
-    def __init__(self) -> None:
+    """The way to one model's server, and to those that replace it."""
+
+    def __init__(self, quarantine: Quarantine | None = None) -> None:
         self.backend: Backend | None = None
+        self.quarantine, self.context = quarantine or Quarantine(), MIB
+        self._is_closed = False
         self.most_held, self.hold_s = 0, 0.0
         self.held = self.inside = 0
         self._refusal: str | None = None
@@ -46,9 +56,16 @@ class Admission:
 
     def set(self, backend: Backend | None, refusal: str | None = None) -> None:
         """Admit requests to a server, or refuse them for a reason. With neither, they are held."""
-        self.backend, self._refusal = backend, refusal
+        if backend:
+            self.quarantine.judge()
+        self.backend, self._refusal, self._is_closed = backend, refusal, False
         self._changed.set()
         self._changed = asyncio.Event()
+
+    def close(self) -> None:
+        """Send the requests that are held here, and any that come, to find another way."""
+        self.set(None, "")
+        self._is_closed = True
 
     async def enter(self, arrived_at: float) -> Backend:
         """Wait for a server, and return it. Call `leave` when the request has ended."""
@@ -56,7 +73,7 @@ class Admission:
             if self.backend is None and self._refusal is None:
                 await self._hold(arrived_at)
             if (backend := self.backend) is None:
-                raise TurnedAwayError(503, self._refusal or "")
+                raise RerouteError if self._is_closed else TurnedAwayError(503, self._refusal or "")
             is_sound = await backend.has_its_weights()
             if self.backend is backend and is_sound:
                 self.inside += 1

@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from aiohttp import web
 
-from llmhelper.gateway.admission import Admission, Backend
+from llmhelper.gateway.admission import Admission
 from llmhelper.gateway.connections import Acceptor
 from llmhelper.gateway.proxy import Proxy
 
@@ -33,14 +33,13 @@ class Listener:
         if address != self._address:
             self._wait_for(self._move_to(address))
 
-    def hold(self) -> None:
-        self._wait_for(self._set(None))
+    def on_loop(self, work: Callable[[], _T]) -> _T:
+        """From another thread: do something to what lives on the event loop."""
 
-    def open(self, backend: Backend) -> None:
-        self._wait_for(self._set(backend))
+        async def call() -> _T:
+            return work()
 
-    def refuse(self, why: str) -> None:
-        self._wait_for(self._set(None, why))
+        return self._wait_for(call())
 
     def close(self) -> None:
         self._wait_for(self._shut_down())
@@ -61,11 +60,6 @@ class Listener:
         if address:
             self.acceptor.listen(*address)
             self._address = address
-
-    async def _set(self, backend: Backend | None, refusal: str | None = None) -> None:
-        if backend:
-            self.proxy.quarantine.judge()
-        self.admission.set(backend, refusal)
 
     async def _shut_down(self) -> None:
         await self.acceptor.stop_listening()

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 from urllib.parse import urlsplit
 
@@ -14,15 +14,16 @@ from llmhelper.engine.managed import adapters
 from llmhelper.engine.managed.lease import Lease
 from llmhelper.errors import LlmhelperError
 from llmhelper.gateway import limits
-from llmhelper.gateway.admission import Admission, Backend
+from llmhelper.gateway.admission import Admission, Backend, RerouteError
 from llmhelper.gateway.checks import Bodies, Keys, check_headers, invalid_key, key_in
 from llmhelper.gateway.connections import connection_of
 from llmhelper.gateway.limits import TurnedAwayError
 from llmhelper.gateway.paths import RequestPath, read_path
-from llmhelper.gateway.quarantine import Quarantine, fingerprint_of
+from llmhelper.gateway.quarantine import fingerprint_of
 from llmhelper.gateway.relay import Exchange, Relay, ResendError
 from llmhelper.gateway.reply import Reply
-from llmhelper.gateway.screening import BodySize, screen
+from llmhelper.gateway.router import Router, edited
+from llmhelper.gateway.screening import BodySize, check_text, screen
 from llmhelper.prompts.request import understand
 from llmhelper.prompts.routes import takes_slot
 from llmhelper.units import KIB, MIB
@@ -37,6 +38,8 @@ _LIKELY_BYTES_PER_TOKEN = 8
 
 _T = TypeVar("_T")
 Tap = Callable[[str, bytes], None]
+_Suspect = Callable[[bool], None]
+"""Notes that the server broke off while it had a request, and whether it had begun to run it."""
 
 _log = logging.getLogger(__name__)
 
@@ -68,7 +71,9 @@ class _Arrival:
     path: RequestPath
     body: bytes
     reply: Reply
-    screened: tuple[Rules, BodySize] | None = None
+    arrived_at: float
+    size: BodySize | None = None
+    """None until it has passed screening."""
 
 
 # For `warmup record`, which leaves the judging to the server behind it.
@@ -80,7 +85,9 @@ class Proxy:
 
     def __init__(self, admission: Admission) -> None:
         self._admission, self._relay, self._bodies = admission, Relay(), Bodies()
-        self.rules, self.quarantine = _OPEN_RULES, Quarantine()
+        self.rules = _OPEN_RULES
+        self.router: Router | None = None
+        """In place of the one admission, where models are loaded on demand."""
         self._keyless, self._large_body = asyncio.Semaphore(_KEYLESS_AT_ONCE), asyncio.Lock()
         self._overlong = asyncio.Lock()
         self.taps: list[Tap] = []
@@ -107,7 +114,8 @@ class Proxy:
 
     async def _serve_keyless(self, request: web.BaseRequest, path: RequestPath) -> web.StreamResponse:
         """Which routes are open depends on the build, so the server is asked. It is sent no body."""
-        if request.method not in _READING_METHODS or (self._admission.backend is None and not _is_open(request, path)):
+        is_servers_to_judge = self._admission.backend is not None and self.router is None
+        if request.method not in _READING_METHODS or not (is_servers_to_judge or _is_open(request, path)):
             raise invalid_key()
         try:
             async with asyncio.timeout(limits.KEYLESS_S), contextlib.nullcontext() if path.is_probe else self._keyless:
@@ -119,28 +127,38 @@ class Proxy:
 
     async def _pass_on_now(self, request: web.BaseRequest, path: RequestPath) -> web.StreamResponse:
         """Without holding it, and without making a switch wait for it."""
-        backend = self._admission.backend
+        backend, router = self._admission.backend, self.router
+        if router:
+            if own := router.own_answer(request, path, self.rules.keys.admit(request)):
+                own.headers.update(self.rules.cors_headers(request))
+                return own
+            asked, path = router.addressed_by(path)
+            backend = router.backend_if_loaded(asked)
         with contextlib.suppress(ResendError):
             if backend and backend.origin:
                 return await self._relay.carry(Exchange(request, path, Reply(request)), backend)
+        if router:
+            raise TurnedAwayError(503, "That model is not loaded, and this route loads none.")
         if _is_open(request, path):
             raise TurnedAwayError(503, "Loading model")
         raise invalid_key()
 
     async def _serve(self, request: web.BaseRequest, path: RequestPath) -> web.StreamResponse:
-        if _is_open(request, path):
+        if _is_open(request, path) or (self.router and self.router.only_looks(request, path)):
             with connection_of(request).in_use():
                 return await self._pass_on_now(request, path)
         # Any client could otherwise read or replace any other's conversation.
         if "/slots/" in path.path and request.method not in _READING_METHODS:
             raise TurnedAwayError(403, "Slots are llmhelper's to manage. Use `llmhelper slots`.")
         async with self._bodies.of(request) as body:
-            rules, route = self.rules, path.route(self.rules.api_prefix) or ""
-            arrival = _Arrival(request, path, body, Reply(request, route))
+            rules, own_path = self.rules, self.router.addressed_by(path)[1] if self.router else path
+            route = own_path.route(rules.api_prefix) or ""
+            arrival = _Arrival(request, path, body, Reply(request, route), asyncio.get_running_loop().time())
             # A refusal waits until the request's server is known, which may be another than these rules'.
             with contextlib.suppress(TurnedAwayError):
-                arrival.screened = rules, await self._screened(arrival, route)
-                arrival.reply.keep_alive(arrival.screened[1].options, rules.ping_s, rules.cors_headers(request))
+                arrival.size = size = await self._screened(arrival, route, rules.context)
+                ping_s = self.router.ping_s_for(path, size.model) if self.router else None
+                arrival.reply.keep_alive(size.options, ping_s or rules.ping_s, rules.cors_headers(request))
             try:
                 return await self._serve_when_ready(arrival)
             except TurnedAwayError as refusal:
@@ -152,40 +170,64 @@ class Proxy:
                 arrival.reply.stop_pinging()
 
     async def _serve_when_ready(self, arrival: _Arrival) -> web.StreamResponse:
-        arrived_at = asyncio.get_running_loop().time()
+        while True:
+            with contextlib.suppress(RerouteError):
+                if self.router:
+                    return await self._serve_by_name(arrival, self.router)
+                return await self._serve_through(arrival, self._admission)
+
+    async def _serve_by_name(self, arrival: _Arrival, router: Router) -> web.StreamResponse:
+        asked, path = router.addressed_by(arrival.path)
+        route = path.route(self.rules.api_prefix) or ""
+        size = arrival.size or await self._screened(arrival, route, self.rules.context)
+        name, arrival = router.name_for(asked or size.model), replace(arrival, path=path, size=size)
+        router.check_worth_loading(name, route, size)
+        async with router.visit(name.server, arrival.arrived_at) as admission:
+            if name.edits_requests and (
+                body := await self._off_loop(arrival.body, lambda: edited(name, route, arrival.body))
+            ):
+                return await self._serve_through(replace(arrival, body=body, size=None), admission)
+            return await self._serve_through(arrival, admission)
+
+    async def _serve_through(self, arrival: _Arrival, admission: Admission) -> web.StreamResponse:
         for _ in range(_ATTEMPTS):
-            backend = await self._admission.enter(arrived_at)
+            backend = await admission.enter(arrival.arrived_at)
             try:
-                return await self._deliver(arrival, backend)
+                return await self._deliver(arrival, admission, backend)
             except (ResendError, LlmhelperError):
                 _log.debug("A request did not get through to the server.", exc_info=True)
             finally:
-                self._admission.leave()
-            if not await self._admission.closes_on(backend):
+                admission.leave()
+            if not await admission.closes_on(backend):
                 break
         raise TurnedAwayError(502, "llama-server cannot be reached. See `llmhelper status`.")
 
-    async def _deliver(self, arrival: _Arrival, backend: Backend) -> web.StreamResponse:
-        request, path, body = arrival.request, arrival.path, arrival.body
+    async def _deliver(self, arrival: _Arrival, admission: Admission, backend: Backend) -> web.StreamResponse:
+        request, path, body, quarantine = arrival.request, arrival.path, arrival.body, admission.quarantine
         if not self.rules.keys.admit(request):  # they may have changed while it was held
             raise invalid_key()
         # The server reads its prefix as a regular expression, and would take other paths for it.
         if (route := path.route(backend.api_prefix)) is None:
             raise TurnedAwayError(404, "File Not Found")
-        is_screened = arrival.screened and arrival.screened[0] is self.rules
-        size = arrival.screened[1] if arrival.screened and is_screened else await self._screened(arrival, route)
+        size = arrival.size or await self._screened(arrival, route, admission.context)
+        check_text(route, size, admission.context)
         if backend.origin is None:
             self._show(route, body)
             raise TurnedAwayError(400, "llmhelper is recording this request. No server runs to answer it.")
-        is_overlong = size.text_bytes > max(_HANDLED_IN_LINE, _LIKELY_BYTES_PER_TOKEN * self.rules.context)
+        is_overlong = size.text_bytes > max(_HANDLED_IN_LINE, _LIKELY_BYTES_PER_TOKEN * admission.context)
         async with self._overlong if is_overlong else contextlib.nullcontext():
-            self.quarantine.check(fingerprint := fingerprint_of(path.path, body))
-            async with _adapters_may_change(backend, request, route):
-                lease = await self._lease(arrival, backend, route, size, fingerprint)
-                exchange = Exchange(request, path, arrival.reply, lease, lambda: self._show(route, body))
-                return await self._relayed(exchange, backend, fingerprint if body else None)
+            quarantine.check(fingerprint := fingerprint_of(path.path, body))
 
-    async def _lease(self, arrival: _Arrival, backend: Backend, route: str, size: BodySize, fingerprint: str) -> Lease:
+            def suspect(was_running: bool) -> None:
+                if body:
+                    quarantine.note_suspect(fingerprint, was_running=was_running)
+
+            async with _adapters_may_change(backend, request, route):
+                lease = await self._lease(arrival, backend, route, size, suspect)
+                exchange = Exchange(request, path, arrival.reply, lease, lambda: self._show(route, body))
+                return await self._relayed(exchange, backend, suspect)
+
+    async def _lease(self, arrival: _Arrival, backend: Backend, route: str, size: BodySize, suspect: _Suspect) -> Lease:
         request, body = arrival.request, arrival.body
         if request.method != "POST" or not takes_slot(route):
             return Lease(body)
@@ -196,13 +238,12 @@ class Proxy:
             key_in(request.headers),
             request.remote or "",
             arrival.reply.report_progress,
-            lambda was_rendered: self.quarantine.note_suspect(fingerprint, was_running=was_rendered),
+            suspect,
         )
 
-    async def _screened(self, arrival: _Arrival, route: str) -> BodySize:
-        body, context = arrival.body, self.rules.context
+    async def _screened(self, arrival: _Arrival, route: str, context: int) -> BodySize:
         is_form = arrival.request.headers.get("Content-Type", "").lower().startswith("multipart/form-data")
-        return await self._off_loop(body, lambda: screen(route, body, context, is_form=is_form))
+        return await self._off_loop(arrival.body, lambda: screen(route, arrival.body, context, is_form=is_form))
 
     async def _off_loop(self, body: bytes, work: Callable[[], _T]) -> _T:
         """Work on a large body runs on a thread, so that streams go on meanwhile."""
@@ -211,19 +252,19 @@ class Proxy:
         async with self._large_body:
             return await asyncio.to_thread(work)
 
-    async def _relayed(self, exchange: Exchange, backend: Backend, fingerprint: str | None) -> web.StreamResponse:
+    async def _relayed(self, exchange: Exchange, backend: Backend, suspect: _Suspect) -> web.StreamResponse:
         def was_running() -> bool:
             return exchange.has_headers or exchange.lease.is_running()
 
         try:
             return await self._relay.carry(exchange, backend)
         except asyncio.CancelledError:
-            if fingerprint and not was_running():
-                self.quarantine.note_suspect(fingerprint, was_running=False)  # the server may go on parsing it
+            if not was_running():
+                suspect(False)  # the server may go on parsing it
             raise
         finally:
-            if fingerprint and exchange.server_broke_off:
-                self.quarantine.note_suspect(fingerprint, was_running=was_running())
+            if exchange.server_broke_off:
+                suspect(was_running())
 
     def _show(self, route: str, body: bytes) -> None:
         for tap in list(self.taps):

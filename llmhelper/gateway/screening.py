@@ -35,6 +35,8 @@ _MEDIA_KEYS = frozenset(b"url image_url data file_data multimodal_data encrypted
 # The server parses these strings in turn: a tool call's JSON, a grammar, and a regular expression.
 _NESTED_SYNTAX = {b"arguments": _IN_JSON, b"grammar": _IN_GRAMMAR, b"pattern": _IN_PATTERN}
 _OPTIONS = frozenset(key.encode() for key in OPTIONS)
+_NAME = re.compile(rb'\s*+("(?:[^"\\]|\\.){0,2000}+)', re.DOTALL)
+_NAME_IN_A_FORM = re.compile(rb'; name="model"\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{0,2000})')
 _SIMPLE_VALUE = re.compile(rb"\s*+(true|false|null|\[\s*+\]|-?(?:0|[1-9]\d{0,8})(?:\.\d{1,9})?)\s*+[,}]")
 
 
@@ -46,16 +48,30 @@ class BodySize:
     longest_text_bytes: int = 0
     options: dict[str, Any] = field(default_factory=dict)
     """The body's values for `OPTIONS`. One that is not simple stands as "other"."""
+    model: str = ""
+    """The one that it names."""
 
 
 def screen(route: str, body: bytes, context: int, *, is_form: bool = False) -> BodySize:
     """Raises TurnedAwayError for a body past a limit. One that is no JSON is left for the server to refuse."""
-    for_context = max(limits.LEAST_TEXT_BYTES, limits.TEXT_BYTES_PER_TOKEN * context)
-    for_any_route = max(for_context, limits.LEAST_UNSLOTTED_TEXT_BYTES)
     if is_form:  # the server turns its fields into strings
         size = BodySize() if UPLOADS.fullmatch(route) else BodySize(0, len(body), len(body))
+        size.model = name[1].decode(errors="replace") if (name := _NAME_IN_A_FORM.search(body)) else ""
     else:
-        size = _Scan(body, limits.MOST_VALUES + context, for_any_route).measure()
+        size = _Scan(body, limits.MOST_VALUES + context, _most_text(context)[1]).measure()
+    check_text(route, size, context)
+    return size
+
+
+def _most_text(context: int) -> tuple[int, int]:
+    """In a prompt, and on any route."""
+    for_context = max(limits.LEAST_TEXT_BYTES, limits.TEXT_BYTES_PER_TOKEN * context)
+    return for_context, max(for_context, limits.LEAST_UNSLOTTED_TEXT_BYTES)
+
+
+def check_text(route: str, size: BodySize, context: int) -> None:
+    """Raises TurnedAwayError if a body has too much text for a server of this context."""
+    for_context, for_any_route = _most_text(context)
     text = size.longest_text_bytes if BATCHES.fullmatch(route) else size.text_bytes
     if takes_slot(route) and route != "/infill" and text > for_context:  # the server cuts an infill down itself
         raise TurnedAwayError(
@@ -65,7 +81,6 @@ def screen(route: str, body: bytes, context: int, *, is_form: bool = False) -> B
         )
     if text > for_any_route:
         raise TurnedAwayError(400, f"This route takes up to {format_size(for_any_route)} of text. Send it in parts.")
-    return size
 
 
 class _Scan:
@@ -87,6 +102,9 @@ class _Scan:
             if is_key:
                 key = _decoded(token[1]) if token.end(1) - start <= _LONGEST_KEY else b""
                 top_key = key if depth == 1 else top_key
+                if depth == 1 and key == b"model":
+                    name = _NAME.match(body, end)
+                    size.model = _decoded(name[1] + b'"').decode(errors="replace") if name else ""
                 if depth == 1 and key in _OPTIONS:
                     value = _SIMPLE_VALUE.match(body, end)
                     size.options[key.decode()] = json.loads(value[1]) if value else "other"

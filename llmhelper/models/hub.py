@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,28 @@ def download(home: Home, repo: str, name: str, progress: Progress, revision: str
     cache = home.hub_cache and private_folder(home.hub_cache)
     with _explained(repo):
         return Path(hf_hub_download(repo, name, revision=revision, cache_dir=cache, tqdm_class=Reporting))
+
+
+def cached_files(home: Home, repo: str, names: Iterable[str]) -> list[Path]:
+    from huggingface_hub import try_to_load_from_cache
+
+    found = (try_to_load_from_cache(repo, name, home.hub_cache) for name in names)
+    return [Path(each) for each in found if isinstance(each, str)]
+
+
+def delete(file: Path) -> int:
+    """Returns the bytes freed. In the hub's cache a file is a link to a blob, which other revisions may link too."""
+    if not file.is_file():
+        return 0
+    blob, size = file.resolve(), file.stat().st_size
+    is_link = file.is_symlink()
+    file.unlink()
+    if not is_link:
+        return size
+    if blob.parent.name != "blobs" or any(it.resolve() == blob for it in (blob.parents[1] / "snapshots").rglob("*")):
+        return 0
+    blob.unlink()
+    return size
 
 
 @contextlib.contextmanager

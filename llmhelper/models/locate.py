@@ -16,6 +16,7 @@ from llmhelper.profile.values import HubModel
 from llmhelper.progress import Progress, silent
 
 DEMO_MODEL = HubModel("HuggingFaceTB/SmolLM2-135M-Instruct", None)
+DEMO_SOURCES = ("config.json", "tokenizer.json", "model.safetensors")
 
 
 def locate_model(home: Home, profile: Profile, progress: Progress) -> Model:
@@ -80,8 +81,7 @@ def _convert_demo(home: Home, progress: Progress) -> Path:
     from llmhelper.models import smollm2
 
     target = home.models / "SmolLM2-135M-Instruct-Q8_0.gguf"
-    names = ("config.json", "tokenizer.json", "model.safetensors")
-    sources = [hub.download(home, DEMO_MODEL.repo, name, progress) for name in names]
+    sources = [hub.download(home, DEMO_MODEL.repo, name, progress) for name in DEMO_SOURCES]
     progress(f"Writing {target.name}")
     try:
         with replacing(target) as scratch:

@@ -166,7 +166,9 @@ def _listed(home: Home, installed: Installed, chosen: bool) -> ListedBuild:
         used_by=[
             name
             for name, record in records.items()
-            if record and record.is_live and Path(record.status.command[0]).is_relative_to(installed.folder)
+            if record and record.is_live
+            for commands in [[record.status.command, *(each.command for each in record.status.models)]]
+            if any(command and Path(command[0]).is_relative_to(installed.folder) for command in commands)
         ],
     )
 

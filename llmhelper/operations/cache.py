@@ -10,7 +10,6 @@ from llmhelper.home import Home
 from llmhelper.snapshots.inventory import Setup, inventory, remove_snapshots
 from llmhelper.snapshots.labels import Label, Labels
 from llmhelper.snapshots.store import SnapshotStore, configured_limit
-from llmhelper.status import Status
 from llmhelper.supervisor.client import all_servers
 from llmhelper.units import parse_duration
 
@@ -91,16 +90,22 @@ def _described(home: Home, store: SnapshotStore) -> list[tuple[CachedSetup, Setu
     latest = set({(each.server, each.model): each for each in oldest_first}.values())
     last_started = {each.server: each for each in oldest_first}
     statuses = {each.name: each.status() for each in all_servers(home)}
-    running = {last_started[name]: it for name, it in statuses.items() if it.running and name in last_started}
+    in_memory = {
+        f"{name}/{model.name}" if status.model_name else name: model.cache_memory_bytes
+        for name, status in statuses.items()
+        for model in status.models
+        if status.running and model.state not in ("unloaded", "failed")
+    }
+    running = {last_started[name]: size for name, size in in_memory.items() if name in last_started}
     described = [(_listed(store, name, each, latest, running), each) for name, each in setups.items()]
     held = [pair for pair in described if pair[0].snapshots or pair[0].named_bytes or pair[0].memory_bytes]
     return sorted(held, key=lambda pair: -pair[1].used_at)
 
 
 def _listed(
-    store: SnapshotStore, name: str, setup: Setup, latest: set[Label], running: dict[Label, Status]
+    store: SnapshotStore, name: str, setup: Setup, latest: set[Label], running: dict[Label, int]
 ) -> CachedSetup:
-    label, statuses = next(iter(setup.labels), None), [running[each] for each in setup.labels if each in running]
+    label, in_memory = next(iter(setup.labels), None), [running[each] for each in setup.labels if each in running]
     use: Use = "latest" if latest.intersection(setup.labels) else "outdated" if label else "unknown"
     whole_bytes = sum(setup.whole_files.values())
     return CachedSetup(
@@ -109,11 +114,11 @@ def _listed(
         build=label.build if label else None,
         profile=label.profile if label else next((each.profile for each in setup.saves), None),
         servers=[each.server for each in setup.labels],
-        use="running" if statuses else use,
+        use="running" if in_memory else use,
         snapshots=len(setup.records) + len(setup.whole_files),
         size_bytes=store.blocks.bytes_of(setup.records) + whole_bytes,
         unshared_bytes=sum(each.size for each in setup.records) + whole_bytes,
-        memory_bytes=sum(each.gateway.memory_bytes for each in statuses if each.gateway),
+        memory_bytes=sum(in_memory),
         named_saves=[each.name for each in setup.saves if not each.automatic],
         named_bytes=sum(setup.named_files.values()),
         used_at=datetime.fromtimestamp(setup.used_at, UTC).isoformat(timespec="seconds"),

@@ -7,10 +7,15 @@ from dataclasses import dataclass, field
 
 from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.plan.plan import DEFAULT_CONTEXT
+from llmhelper.profile.arguments import has_flag
+from llmhelper.profile.names import ModelName, find_name
 from llmhelper.profile.values import suggestion
-from llmhelper.server.address import checked_url
+from llmhelper.server.address import USUAL_MODEL, checked_url
 from llmhelper.server.keys import KEY_VARIABLE
 from llmhelper.supervisor.client import ManagedServer
+
+_NO_CHATS = ("--embedding", "--embeddings", "--rerank", "--reranking")
+_CLAUDE_TIERS = ("HAIKU", "SONNET", "OPUS")
 
 
 @dataclass(frozen=True)
@@ -42,14 +47,20 @@ class _Server:
     model: str
     context: int
     has_key: bool
+    others: dict[str, int] = field(default_factory=dict)
+    """The context of each other model that it has."""
 
     @property
-    def longest_answer(self) -> int:
-        return min(self.context // 4, 16384)
+    def contexts(self) -> dict[str, int]:
+        return {self.model: self.context} | self.others
 
     def keyed(self, variable: str, **others: str) -> tuple[dict[str, str], str | None]:
         """Some clients will not start without a key, so they get a word in its place."""
         return (others, variable) if self.has_key else (others | {variable: "none"}, None)
+
+
+def _longest_answer(context: int) -> int:
+    return min(context // 4, 16384)
 
 
 def connect(server: ManagedServer, client: str, url: str | None, model: str) -> Connection:
@@ -63,7 +74,15 @@ def connect(server: ManagedServer, client: str, url: str | None, model: str) -> 
     status = server.status()
     if not (address := status.url if url is None else checked_url(url, "--url")):
         raise LlmhelperError("No server has been started.", "Run `llmhelper start PROFILE`, or give `--url`.")
-    return CLIENTS[name](_Server(address, model, status.context or DEFAULT_CONTEXT, status.needs_key))
+    if not status.model_name:
+        return CLIENTS[name](_Server(address, model, status.context or DEFAULT_CONTEXT, status.needs_key))
+    names = [ModelName(each.name, each.name, tuple(each.aliases)) for each in status.models]
+    if not (found := find_name(names, model) or (names[0] if model == USUAL_MODEL else None)):
+        known = ", ".join(each.name for each in names)
+        raise BadInputError(f"The server has no model {model!r:.60}.", f"Its models are {known}.")
+    chatting = [each for each in status.models if each.name == found.name or not has_flag(each.command, *_NO_CHATS)]
+    contexts = {each.name: each.context or DEFAULT_CONTEXT for each in chatting}
+    return CLIENTS[name](_Server(address, found.name, contexts.pop(found.name), status.needs_key, contexts))
 
 
 def _json_file(path: str, document: object) -> SettingsFile:
@@ -75,7 +94,10 @@ def _opencode(server: _Server) -> Connection:
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{server.url}/v1"} | key,
-        "models": {server.model: {"limit": {"context": server.context, "output": server.longest_answer}}},
+        "models": {
+            name: {"limit": {"context": size, "output": _longest_answer(size)}}
+            for name, size in server.contexts.items()
+        },
     }
     settings = {
         "provider": {"llmhelper": provider},
@@ -119,9 +141,11 @@ def _claude_code(server: _Server) -> Connection:
     settings = {
         "ANTHROPIC_BASE_URL": server.url,
         "ANTHROPIC_MODEL": server.model,
+        # Its side requests name Claude's own models, which a server of several would not know.
+        **{f"ANTHROPIC_DEFAULT_{tier}_MODEL": server.model for tier in _CLAUDE_TIERS if server.model != USUAL_MODEL},
         # It would otherwise take the context to be far larger, and compact too late.
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(server.context),
-        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(server.longest_answer),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(_longest_answer(server.context)),
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         "CLAUDE_CODE_DISABLE_WORKFLOWS": "1",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
@@ -140,7 +164,10 @@ def _pi(server: _Server) -> Connection:
         "api": "openai-completions",
         "apiKey": KEY_VARIABLE if server.has_key else "none",
         "compat": {"supportsDeveloperRole": False},
-        "models": [{"id": server.model, "contextWindow": server.context, "maxTokens": server.longest_answer}],
+        "models": [
+            {"id": name, "contextWindow": size, "maxTokens": _longest_answer(size)}
+            for name, size in server.contexts.items()
+        ],
     }
     return Connection(
         "pi",

@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmhelper.builds.build import Build
@@ -65,11 +65,21 @@ def diagnose(server: ManagedServer, reference: str | None, port: int | None, pro
     is_running = running.running and running.profile_path == str(profile.path)
     findings = [
         *_hardware(machine),
-        *_build(home, profile, supplier, running.self_test if is_running else None, progress),
+        *(
+            _of_each_model(home, profile, progress)
+            if profile.models
+            else _build(home, profile, supplier, running.self_test if is_running else None, progress)
+        ),
         *_disk(home),
         _port(server, profile.host, port or (request and request.port) or profile.port),
     ]
     return Diagnosis(all(each.level != "problem" for each in findings), machine.system, list(machine.devices), findings)
+
+
+def _of_each_model(home: Home, profile: Profile, progress: Progress) -> Iterator[Finding]:
+    for each in profile.models:
+        for found in _build(home, each, Supplier(home, server_environment(each), progress), None, progress):
+            yield replace(found, message=f"{each.served_as}: {found.message}")
 
 
 def _hardware(machine: Machine) -> Iterator[Finding]:

@@ -93,7 +93,7 @@ def inspect(
 ) -> Inspection:
     """`settings` override the profile's, and `chat` is the length of the chats to count."""
     home = server.home
-    profile, model = _subject(home, reference, settings, progress)
+    profile, model = _subject(home, reference, settings, progress, server.model)
     supplier = Supplier(home, server_environment(profile), progress)
     build = supplier.at_hand(profile, model.architecture)
     assumed, profile = build or _ASSUMED_BUILD, with_companions(home, profile, model, progress)
@@ -141,14 +141,16 @@ def inspect(
     )
 
 
-def _subject(home: Home, reference: str, settings: dict[str, str], progress: Progress) -> tuple[Profile, Model]:
+def _subject(
+    home: Home, reference: str, settings: dict[str, str], progress: Progress, name: str | None
+) -> tuple[Profile, Model]:
     path = Path(os.path.expanduser(reference)).absolute()  # noqa: PTH111
     if reference.lower().startswith("hf:"):
         profile = profile_of(reference, settings)
     elif is_gguf(path):
         return profile_of(str(path), settings), read_model(path)
     else:
-        profile = load_profile(find_profile(home, reference))
+        profile = load_profile(find_profile(home, reference)).of_model(name)
         overrides = profile_of(str(profile.model), settings)
         profile = profile.model_copy(update={key: getattr(overrides, key) for key in settings})
     return profile, locate_model(home, profile, progress)

@@ -3,14 +3,25 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from llmhelper.errors import LlmhelperError
 from llmhelper.files import locked
 from llmhelper.home import Home
-from llmhelper.operations.prepare import Inputs, known_verdict, make_launch, planning, prepare, read_inputs, supply
+from llmhelper.operations.prepare import (
+    Inputs,
+    Prepared,
+    known_verdict,
+    make_launch,
+    planning,
+    prepare,
+    read_inputs,
+    supply,
+)
+from llmhelper.operations.prepare_models import make_set_launch, prepare_models, supply_models
+from llmhelper.operations.profiles import names_a_model, profile_for_model
 from llmhelper.operations.status import full_status
 from llmhelper.plan.flags import Flag
 from llmhelper.plan.plan import as_tested
@@ -20,10 +31,23 @@ from llmhelper.progress import Progress
 from llmhelper.server.address import check_can_listen
 from llmhelper.status import MemoryBudget, Status
 from llmhelper.supervisor.client import ManagedServer, ended
-from llmhelper.supervisor.launch import Launch, code_fingerprint, packed
+from llmhelper.supervisor.launch import AnyLaunch, Launch, code_fingerprint, packed
 from llmhelper.supervisor.patience import REPLACE_DRAIN_S, STOP_DRAIN_S
 from llmhelper.supervisor.record import Request
 from llmhelper.supervisor.spawn import registered, spawn_supervisor
+
+
+@dataclass(frozen=True)
+class DryRunModel:
+    name: str
+    keep: bool
+    command: list[str] = field(default_factory=list)
+    flags: tuple[Flag, ...] = ()
+    slots: int | None = None
+    context: int | None = None
+    memory: MemoryBudget | None = None
+    error: str | None = None
+    """Why it cannot be loaded."""
 
 
 @dataclass(frozen=True)
@@ -36,16 +60,34 @@ class DryRun:
     context: int
     memory: MemoryBudget
     warnings: list[str]
+    models: list[DryRunModel] = field(default_factory=list)
+    """Where they are loaded on demand. The other fields are then the first one's, with the whole plan's peak."""
 
 
 def dry_run(server: ManagedServer, profile: str | None, port: int | None, progress: Progress) -> DryRun:
     inputs = read_inputs(server.home, request_for(server.home, profile, port))
-    prepared = prepare(server, supply(server.home, inputs, progress), progress)
-    plan, settled, folder = prepared.plan, prepared.inputs.profile, str(inputs.profile.path.resolve().parent)
-    if verdict := known_verdict(server.home, settled, prepared.build, prepared.model, plan.footprint, plan.context):
-        prepared = replace(prepared, plan=(plan := as_tested(plan, settled, verdict)))
+    if not inputs.models:
+        return _dry_run_of(server, prepare(server, supply(server.home, inputs, progress), progress))
+    prepared, joint = prepare_models(server, supply_models(server.home, inputs, progress), progress)
+    runs, models = {name: _dry_run_of(server, each) for name, each in prepared.items()}, []
+    for name, keep in ((each.served_as, each.keep) for each in inputs.profile.models):
+        if run := runs.get(name):
+            models.append(DryRunModel(name, keep, run.command, run.flags, run.slots, run.context, run.memory))
+        else:
+            models.append(
+                DryRunModel(name, keep, error=f"{joint.refusals[name].message} {joint.refusals[name].remedy}")
+            )
+    warnings = [f"{name}: {warning}" for name, run in runs.items() for warning in run.warnings]
+    return replace(next(iter(runs.values())), memory=joint.memory, warnings=warnings, models=models)
+
+
+def _dry_run_of(server: ManagedServer, prepared: Prepared) -> DryRun:
+    plan, profile = prepared.plan, prepared.inputs.profile
+    if verdict := known_verdict(server.home, profile, prepared.build, prepared.model, plan.footprint, plan.context):
+        prepared = replace(prepared, plan=(plan := as_tested(plan, profile, verdict)))
+    folder = str(profile.path.resolve().parent)
     return DryRun(
-        inputs.profile.name, plan.command, folder, plan.flags, plan.slots, plan.context, plan.memory, prepared.warnings
+        profile.name, plan.command, folder, plan.flags, plan.slots, plan.context, plan.memory, prepared.warnings
     )
 
 
@@ -94,7 +136,7 @@ def restart(server: ManagedServer, port: int | None, progress: Progress, drain_s
         if record is None:
             raise LlmhelperError("No server has been started under this name.", "Run `llmhelper start PROFILE`.")
         request = Request(record.request.profile, record.request.host, port or record.request.port)
-        return launch(server, request, drain_s, progress)
+        return launch(server, request, drain_s, progress, is_restart=True)
 
 
 def switch(
@@ -116,12 +158,13 @@ def launch(
     progress: Progress,
     inputs: Inputs | None = None,
     adjusted: Callable[[Launch], Launch] = lambda launch: launch,
+    is_restart: bool = False,
 ) -> Status:
     """A running supervisor does the replacing, so it is finished, or undone, even if this command is killed.
 
     A measurement gives its own `inputs` in place of the request's files, and has the last word on the launch.
     """
-    record, planned = server.record(), _planned(server, request, progress, inputs, adjusted)
+    record, planned = server.record(), _planned(server, request, progress, inputs, adjusted, is_restart)
     if record and record.code == code_fingerprint() and server.try_asking({"do": "status"}, record):
         with planned as settled:
             if not server.try_asking({"do": "replace", "launch": packed(settled), "drain_s": drain_s}, record):
@@ -144,6 +187,8 @@ def _exclusive(server: ManagedServer, progress: Progress) -> AbstractContextMana
 
 def request_for(home: Home, profile: str | None, port: int | None) -> Request:
     reference = DEFAULT_PROFILE if profile is None else profile
+    if reference not in named_profiles(home) and names_a_model(reference):
+        return Request(str(profile_for_model(home, reference)), port=port)
     return Request(reference if reference in named_profiles(home) else str(find_profile(home, reference)), port=port)
 
 
@@ -170,7 +215,8 @@ def _planned(
     progress: Progress,
     inputs: Inputs | None = None,
     adjusted: Callable[[Launch], Launch] = lambda launch: launch,
-) -> Iterator[Launch]:
+    is_restart: bool = False,
+) -> Iterator[AnyLaunch]:
     """Whatever runs is still untouched. No other server can plan until the block has put this promise on record."""
     inputs = inputs or read_inputs(server.home, request)
     host, port = inputs.profile.host, inputs.profile.port
@@ -178,9 +224,14 @@ def _planned(
     port_is_ours = record and record.port == port and (record.is_live or server.status().pid)
     check_can_listen(host, 0 if port_is_ours else port)
     _check_metrics_port(inputs.profile, record.status.metrics_url if record and record.is_live else None)
-    supplies = supply(server.home, inputs, progress)
-    with planning(server.home, progress):
-        yield adjusted(make_launch(server, request, prepare(server, supplies, progress), progress))
+    if inputs.models:
+        of_each = supply_models(server.home, inputs, progress)
+        with planning(server.home, progress):
+            yield replace(make_set_launch(server, request, inputs, of_each, progress), is_restart=is_restart)
+    else:
+        supplies = supply(server.home, inputs, progress)
+        with planning(server.home, progress):
+            yield adjusted(make_launch(server, request, prepare(server, supplies, progress), progress))
 
 
 def _check_metrics_port(profile: Profile, url_in_use: str | None) -> None:
@@ -193,8 +244,8 @@ def _check_metrics_port(profile: Profile, url_in_use: str | None) -> None:
 
 @contextmanager
 def _clearing_the_way(
-    server: ManagedServer, planned: AbstractContextManager[Launch], drain_s: float, progress: Progress
-) -> Iterator[Launch]:
+    server: ManagedServer, planned: AbstractContextManager[AnyLaunch], drain_s: float, progress: Progress
+) -> Iterator[AnyLaunch]:
     """For a new supervisor: an orphan, or a supervisor that is stuck or from before an upgrade, goes last."""
     with planned as settled:
         server.stop(progress, drain_s)

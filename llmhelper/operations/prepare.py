@@ -1,11 +1,13 @@
 """Everything that can be checked, fetched and decided before a server is touched."""
 
+import json
 import shlex
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
+from pathlib import Path
 
 from llmhelper.builds.arguments import check_arguments
 from llmhelper.builds.build import Build
@@ -26,11 +28,15 @@ from llmhelper.operations.status import contents_of
 from llmhelper.plan.demand import Demand
 from llmhelper.plan.footprint import Footprint
 from llmhelper.plan.plan import Plan, demand_of, make_plan
+from llmhelper.plan.room import Room
 from llmhelper.profile.catalog import find_profile
-from llmhelper.profile.loader import load_profile
+from llmhelper.profile.loader import read_profile
+from llmhelper.profile.names import file_name_of
+from llmhelper.profile.problems import Problems
 from llmhelper.profile.schema import Profile
 from llmhelper.progress import Progress
 from llmhelper.prompts.bodies import Body, load_bodies
+from llmhelper.prompts.prompt import SETTINGS
 from llmhelper.server.address import is_loopback, url_of
 from llmhelper.server.environment import server_environment
 from llmhelper.server.keys import api_keys
@@ -58,6 +64,8 @@ class Inputs:
     """The one that llmhelper shows the server."""
     digests: dict[str, str]
     api_keys: tuple[str, ...] = field(default=(), repr=False)
+    models: tuple["Inputs", ...] = ()
+    """One for each of the profile's `models`."""
 
 
 @dataclass(frozen=True)
@@ -89,10 +97,30 @@ class Prepared:
 
 
 def read_inputs(home: Home, request: Request) -> Inputs:
-    written = load_profile(find_profile(home, request.profile))
-    profile = written.model_copy(update={"host": request.host or written.host, "port": request.port or written.port})
-    bodies, keys = warmup_bodies(profile), api_keys(profile)
-    return Inputs(profile, bodies, next(iter(keys), None), contents_of([profile.path, *profile.warmup]), keys)
+    inputs = inputs_as_far_as_sound(home, request, problems := Problems())
+    problems.raise_any()
+    assert inputs is not None
+    return inputs
+
+
+def inputs_as_far_as_sound(home: Home, request: Request, problems: Problems) -> Inputs | None:
+    if not (written := read_profile(find_profile(home, request.profile), problems)):
+        return None
+    address, keys = {"host": request.host or written.host, "port": request.port or written.port}, tuple[str, ...]()
+    with problems.noted():
+        keys = api_keys(written)
+
+    def inputs_of(profile: Profile) -> Inputs:
+        bodies = []
+        with problems.noted():
+            bodies = warmup_bodies(profile)
+        digests = contents_of([written.path, profile.path, *profile.warmup])
+        return Inputs(profile.model_copy(update=address), bodies, next(iter(keys), None), digests, keys)
+
+    if not (models := tuple(map(inputs_of, written.models))):
+        return inputs_of(written)
+    digests = {path: digest for each in models for path, digest in each.digests.items()}
+    return replace(models[0], profile=written.model_copy(update=address), digests=digests, models=models)
 
 
 def warmup_bodies(profile: Profile) -> list[Body]:
@@ -104,7 +132,20 @@ def warmup_bodies(profile: Profile) -> list[Body]:
         if not any(body.holds(marker) for body in bodies):
             which = "this text" if len(profile.shared_until) == 1 else f"text {number}"
             raise profile.error("shared_until", f"{which} is in no warm-up body.", "Copy it exactly from one.")
-    return bodies
+    return [variant for body in bodies for variant in _as_each_name_has_it(profile, body)] if profile.names else bodies
+
+
+def _as_each_name_has_it(profile: Profile, body: Body) -> list[Body]:
+    """A name's defaults can change the prefix, as a thinking mode does."""
+    variants: list[Body] = []
+    for name in profile.names:
+        settings = {key: value for key, value in name.applied_to(body.request).items() if key in SETTINGS}
+        request = {key: value for key, value in body.request.items() if key not in SETTINGS} | settings
+        if all(request != each.request for each in variants):
+            variants.append(
+                replace(body, request=request, name=f"{body.name} as {name.name}" if variants else body.name)
+            )
+    return variants
 
 
 def supply(home: Home, inputs: Inputs, progress: Progress, environment: Mapping[str, str] | None = None) -> Supplies:
@@ -129,17 +170,38 @@ def planning(home: Home, progress: Progress) -> AbstractContextManager[None]:
     return locked(home.servers / ".plan.lock", progress)
 
 
-def prepare(server: ManagedServer, supplies: Supplies, progress: Progress, has_store: bool | None = None) -> Prepared:
+def prepare(
+    server: ManagedServer,
+    supplies: Supplies,
+    progress: Progress,
+    has_store: bool | None = None,
+    room: Room | None = None,
+) -> Prepared:
+    """`room` is for one model of several. Otherwise the server has all that it can find."""
     home, inputs, build, model = server.home, supplies.inputs, supplies.build, supplies.demand.model
     progress("Planning memory")
-    room = measure_room(server, build, supplies.devices)
+    room = room or measure_room(server, build, supplies.devices)
     sizer = partial(ask_sizes, build, model.files, home.memos)
-    exchange, has_store = str(home.exchange(server.name)), configured_limit() > 0 if has_store is None else has_store
+    exchange, has_store = (
+        str(_exchange_of(server, inputs.profile)),
+        configured_limit() > 0 if has_store is None else has_store,
+    )
     plan = make_plan(inputs.profile, room, build, supplies.demand, exchange, sizer, has_store)
     return Prepared(inputs, build, model, plan, supplies.environment)
 
 
-def make_launch(server: ManagedServer, request: Request, prepared: Prepared, progress: Progress) -> Launch:
+def folder_of(server: ManagedServer, profile: Profile) -> Path:
+    """Where a model's history is kept."""
+    return server.folder_of(profile.served_as) if profile.served_as else server.folder
+
+
+def _exchange_of(server: ManagedServer, profile: Profile) -> Path:
+    return server.home.exchange(server.name) / (file_name_of(profile.served_as) if profile.served_as else "")
+
+
+def make_launch(
+    server: ManagedServer, request: Request, prepared: Prepared, progress: Progress, room: Room | None = None
+) -> Launch:
     home, inputs, plan = server.home, prepared.inputs, prepared.plan
     profile = inputs.profile
     store = SnapshotStore(home.snapshots, configured_limit())
@@ -166,10 +228,15 @@ def make_launch(server: ManagedServer, request: Request, prepared: Prepared, pro
     )
     launch = Launch(
         record=Record(request, profile.host, profile.port, status, inputs=inputs.digests),
-        folder=server.folder,
+        folder=folder_of(server, profile),
         url=url,
         cache=CacheSetup(
-            plan, profile.shared_until, identity, store, home.exchange(server.name), configured_limit(WRITES_VARIABLE)
+            plan,
+            profile.shared_until,
+            identity,
+            store,
+            _exchange_of(server, profile),
+            configured_limit(WRITES_VARIABLE),
         ),
         patience=Patience.from_environment(),
         profile=profile,
@@ -178,7 +245,7 @@ def make_launch(server: ManagedServer, request: Request, prepared: Prepared, pro
         api_key=inputs.api_key,
         api_keys=inputs.api_keys,
         log_level=configured_level(),
-        replan=partial(_replanned, server, inputs, prepared.environment),
+        replan=partial(_replanned, server, inputs, prepared.environment, room),
     )
     verdict = kept_verdict(home.memos, identity.self_test_key) if identity else None
     return launch.with_self_test(verdict) if verdict else launch
@@ -196,7 +263,12 @@ def known_verdict(
 
 
 def _replanned(
-    server: ManagedServer, inputs: Inputs, environment: Mapping[str, str] | None, old: Launch, progress: Progress
+    server: ManagedServer,
+    inputs: Inputs,
+    environment: Mapping[str, str] | None,
+    room: Room | None,
+    old: Launch,
+    progress: Progress,
 ) -> Launch:
     """The same profile, planned for the weights, the build and the configuration that are on disk now.
 
@@ -204,16 +276,18 @@ def _replanned(
     """
     supplies = supply(server.home, inputs, progress, environment)
     with planning(server.home, progress):
-        prepared = prepare(server, supplies, progress, has_store=old.cache.store.limit > 0)
-    new = make_launch(server, old.record.request, prepared, progress)
+        prepared = prepare(server, supplies, progress, old.cache.store.limit > 0, room)
+    new = make_launch(server, old.record.request, prepared, progress, room)
     cache = replace(new.cache, store=old.cache.store, daily_writes=old.cache.daily_writes)
     return replace(new, cache=cache, patience=old.patience, log_level=old.log_level).with_keys(old.api_keys)
 
 
 def _try_command(url: str, inputs: Inputs) -> str:
-    body = next((body for body in inputs.bodies if body.can_be_sent_as_is), None)
+    name = inputs.profile.served_as
+    body = next((body for body in inputs.bodies if body.can_be_sent_as_is and not name), None)
+    hello = ({"model": name} if name else {}) | {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
     route = body.dialect.route if body else "/v1/chat/completions"
-    data = f"@{body.file}" if body else '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}'
+    data = f"@{body.file}" if body else json.dumps(hello)
     curl = ["curl", "-s", url + route, "-H", "Content-Type: application/json", "-d", data]
     if not inputs.api_key:
         return shlex.join(curl)

@@ -1,22 +1,34 @@
 """List, show, check and create profiles. None of these needs the network."""
 
 import json
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from llmhelper.builds.arguments import check_arguments
+from llmhelper.builds.obtain import Supplier
+from llmhelper.digests import digest_of
 from llmhelper.errors import BadInputError
 from llmhelper.files import replacing
 from llmhelper.home import Home, checked_name
 from llmhelper.models.companions import with_companions
 from llmhelper.models.locate import locate_model
-from llmhelper.operations.prepare import read_inputs
+from llmhelper.models.model import read_model
+from llmhelper.operations.prepare import inputs_as_far_as_sound
 from llmhelper.profile import values
+from llmhelper.profile.arguments import is_flag
 from llmhelper.profile.catalog import find_profile, named_profiles, shipped_folder
+from llmhelper.profile.flag_table import known_flags, misspelt
 from llmhelper.profile.loader import load_profile
-from llmhelper.profile.schema import FORMAT_VERSION, Settings
+from llmhelper.profile.names import ModelName
+from llmhelper.profile.problems import Problems
+from llmhelper.profile.schema import FORMAT_VERSION, SERVER_KEYS, Profile, Settings
+from llmhelper.profile.translation import as_yaml
 from llmhelper.profile.values import HubModel
 from llmhelper.progress import silent
+from llmhelper.server.environment import server_environment
 from llmhelper.supervisor.record import Request
 
 _TEMPLATE = """\
@@ -79,32 +91,94 @@ def profiles_near(home: Home, running: str | None) -> list[Listed]:
 
 def _listed(path: Path) -> Listed:
     try:
-        model, problem = str(load_profile(path).model), None
+        profile, problem = load_profile(path), None
+        model = ", ".join(each.name for each in profile.all_names) if "models" in profile.lines else str(profile.model)
     except BadInputError as error:
-        model, problem = None, error.message
+        return Listed(path.stem, str(path), path.parent == shipped_folder(), None, error.message)
     return Listed(path.stem, str(path), path.parent == shipped_folder(), model, problem)
 
 
 def show_profile(home: Home, reference: str) -> Shown:
     """The settings as llmhelper understood them, defaults included."""
     profile = load_profile(find_profile(home, reference))
-    settings = json.loads(json.dumps({key: getattr(profile, key) for key in Settings.model_fields}, default=str))
+    settings = _settings_of(profile, Settings.model_fields)
+    if "models" in profile.lines:
+        models = {name.name: _entry_of(model, name) for model in profile.models for name in model.names}
+        settings = {key: value for key, value in settings.items() if key in SERVER_KEYS} | {"models": models}
     return Shown(profile.name, str(profile.path), {"version": FORMAT_VERSION} | settings)
 
 
+def _settings_of(profile: Profile, keys: Iterable[str]) -> dict[str, Any]:
+    settings = {key: getattr(profile, key) for key in keys}
+    settings |= {"idle": f"{profile.idle:g}s"} if settings.get("idle") else {}
+    return dict(json.loads(json.dumps(settings, default=str)))
+
+
+def _entry_of(model: Profile, name: ModelName) -> dict[str, Any]:
+    own = {"aliases": list(name.aliases), "defaults": dict(name.defaults), "overrides": dict(name.overrides)}
+    if name.name != name.server:
+        return {"same_as": name.server} | own
+    settings = _settings_of(model, (key for key in Settings.model_fields if key not in SERVER_KEYS))
+    return {key: value for key, value in settings.items() if value is not None} | own | {"keep": model.keep}
+
+
 def check_profile(home: Home, reference: str) -> Checked:
-    inputs = read_inputs(home, Request(reference))
-    if isinstance(inputs.profile.model, Path):
-        model = locate_model(home, inputs.profile, silent)
-        local = {key: None for key in ("projector", "draft") if isinstance(getattr(inputs.profile, key), HubModel)}
-        with_companions(home, inputs.profile.model_copy(update=local), model, silent)
+    """All its problems are raised at once."""
+    inputs = inputs_as_far_as_sound(home, Request(reference), problems := Problems())
+    of_each = (inputs.models or [inputs]) if inputs else []
+    for each in of_each:
+        _check_files(home, each.profile, problems)
+    problems.raise_any()
+    assert inputs is not None
     bodies = [
         CheckedBody(
             body.name, body.dialect_name, len(body.dialect.turns(body.request)), len(body.request.get("tools") or [])
         )
-        for body in inputs.bodies
+        for each in of_each
+        for body in each.bodies
     ]
     return Checked(inputs.profile.name, str(inputs.profile.path), bodies)
+
+
+def _check_files(home: Home, profile: Profile, problems: Problems) -> None:
+    """Its flags are tried on its build if that is installed, and are otherwise checked for spelling."""
+    architecture = ""
+    with problems.noted():
+        if isinstance(profile.model, Path):
+            architecture = (model := locate_model(home, profile, silent)).architecture
+            local = {key: None for key in ("projector", "draft") if isinstance(getattr(profile, key), HubModel)}
+            with_companions(home, profile.model_copy(update=local), model, silent)
+    supplier = Supplier(home, server_environment(profile), silent)
+    with problems.noted():
+        if profile.binary and not profile.binary.is_file():
+            supplier.for_profile(profile, None)
+    with problems.noted():
+        if profile.args and (build := supplier.at_hand(profile, architecture)):
+            check_arguments(build, profile)
+            return
+        for flag in (each for each in profile.args if is_flag(each) and each not in known_flags()):
+            if close := misspelt(flag):
+                problems.add(profile.error("args", f"{flag} is not a flag of llama-server.", f"Did you mean {close}?"))
+
+
+def names_a_model(reference: str) -> bool:
+    return reference.strip().lower().startswith("hf:") or reference.lower().endswith(".gguf")
+
+
+def profile_for_model(home: Home, reference: str) -> Path:
+    """Write the profile that stands in where a model is started without one, so that a restart finds it."""
+    try:
+        model = values.model(reference, Path.cwd())
+    except ValueError as error:
+        raise BadInputError(str(error)) from None
+    if isinstance(model, Path):
+        read_model(model)
+    name = re.sub(r"[^\w.-]+", "-", model.stem if isinstance(model, Path) else model.repo.partition("/")[2])[:64]
+    path = home.state / "unnamed-profiles" / digest_of(str(model))[:12] / f"{name}.yaml"
+    text = as_yaml({"version": FORMAT_VERSION, "model": str(model), "gateway": True})
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="surrogateescape")
+    return path
 
 
 def new_profile(home: Home, name: str, model: str) -> Shown:

@@ -7,7 +7,7 @@ from llmhelper.builds.build import Build
 from llmhelper.hardware.device import Device
 from llmhelper.hardware.host import detect_host
 from llmhelper.plan.room import Room, Tenant, room_left
-from llmhelper.server.process import resident_memory
+from llmhelper.server.process import ProcessId, resident_memory
 from llmhelper.supervisor.client import ManagedServer, all_servers
 
 
@@ -16,22 +16,24 @@ def measure_room(server: ManagedServer, build: Build, devices: Sequence[Device])
     record = server.record()
     # A running supervisor starts the next server too, within its own limits: a service's, say.
     parent = record.supervisor.pid if record and record.supervisor and record.supervisor.alive else None
-    return room_left(detect_host(parent=parent), build.gpus, devices, list(_tenants(server)))
+    return room_left(detect_host(parent=parent), build.gpus, devices, list(_tenants(server)), build.environment)
 
 
 def _unmapped(server: ManagedServer) -> int:
     """On Linux a gateway's cache lies in shared memory, which no process's resident size counts."""
-    gateway = server.status().gateway if sys.platform == "linux" else None
-    return gateway.memory_bytes if gateway else 0
+    models = server.status().models if sys.platform == "linux" else []
+    return sum(each.cache_memory_bytes for each in models if not each.same_as)
 
 
 def _tenants(server: ManagedServer) -> Iterator[Tenant]:
     for each in all_servers(server.home):
         if (record := each.record()) and record.is_live and record.status.memory:
-            yield Tenant(
-                name=each.name,
-                memory=record.status.memory,
-                resident=(resident_memory(record.supervisor) or resident_memory(record.server)) + _unmapped(each),
-                is_loaded=record.status.state != "starting",
-                is_replaced=each.name == server.name,
-            )
+            status = record.status
+            resident = (resident_memory(record.supervisor) or resident_memory(record.server)) + _unmapped(each)
+            # Of several models, each that is loaded gives back what it holds. The whole has the promise.
+            for model in status.models:
+                if model.pid and model.memory and not model.same_as:
+                    resident -= (own := resident_memory(ProcessId.of(model.pid)))
+                    yield Tenant(each.name, model.memory, own, model.state != "starting", is_replaced=True)
+            is_loaded = status.state != "starting" and not status.model_name
+            yield Tenant(each.name, record.status.memory, max(0, resident), is_loaded, each.name == server.name)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
 from llmhelper.errors import BadInputError
 from llmhelper.home import Home, checked_name
@@ -128,9 +129,9 @@ def _transfer(server: ManagedServer, verb: str, name: str, progress: Progress) -
     return Transfer(name, outcomes, listed.size_bytes if listed else 0, listed.reuse if listed else "")
 
 
-def _listed(save: Save, sizes: dict[str, int], running: dict[str, str | None] | None) -> ListedSave:
+def _listed(save: Save, sizes: dict[str, int], running: dict[str, Any] | None) -> ListedSave:
     present = [slot for slot in save.slots if slot.key in sizes]
-    restorable = None if running is None else running["identity"] == save.identity
+    restorable = None if running is None else save.identity in running.get("identities", [running["identity"]])
     reuse = _ON_ATTENTION if save.model_kind == "attention" else _ON_OTHERS
     if not present:
         restorable, reuse = False, "Its files were evicted from the store."

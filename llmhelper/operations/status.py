@@ -10,7 +10,7 @@ from llmhelper.files import disk_usage, read_json
 from llmhelper.home import Home
 from llmhelper.models.shards import shards_of
 from llmhelper.status import Disk, Status
-from llmhelper.supervisor.client import ManagedServer
+from llmhelper.supervisor.client import ManagedServer, all_servers
 
 
 def full_status(server: ManagedServer, status: Status | None = None) -> Status:
@@ -19,6 +19,12 @@ def full_status(server: ManagedServer, status: Status | None = None) -> Status:
     now = contents_of(map(Path, at_start))
     changed = [path for path, digest in at_start.items() if now[path] != digest]
     return replace(status, profile_changed=bool(changed), changed_files=changed, disk=_disk(server.home))
+
+
+def list_servers(home: Home) -> list[Status]:
+    """All that have been started in this home, the running ones first."""
+    statuses = (each.status() for each in all_servers(home) if each.record())
+    return sorted(statuses, key=lambda status: not status.running)
 
 
 def contents_of(files: Iterable[Path]) -> dict[str, str]:

@@ -3,8 +3,9 @@
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from urllib.parse import quote
 
 from llmhelper.diagnose.baseline import Comparison, compare
 from llmhelper.engine.remote import warm_remote
@@ -42,12 +43,16 @@ def run_warmup(
     progress: Progress,
     baseline: Sequence[Path] = (),
 ) -> WarmupReport:
-    """Judges `files` if there are any, and otherwise the profile's own."""
+    """Judges `files` if there are any, and otherwise the profile's own: of every model, unless one is named."""
     paths = _absolute(files)
     given, earlier = load_bodies(paths), load_bodies(_absolute(baseline))
     if not server.status().running:
         raise LlmhelperError("No server is running.", "Run `llmhelper start PROFILE` first, or give `--url`.")
-    profile = load_profile(Path(server.wait_until_ready(progress).profile_path or ""))
+    whole = load_profile(Path(server.wait_until_ready(progress).profile_path or ""))
+    names = [each.served_as for each in whole.models if each.warmup]
+    if len(whole.models) > 1 and names and not (files or server.model):
+        return _merged({it: run_warmup(server.of_model(it), [], min_reuse, progress, baseline) for it in names})
+    profile = whole.of_model(server.model)
     # The profile's bodies always take part: a new prefix needs a checkpoint where it leaves theirs.
     bodies = [body for body in warmup_bodies(profile) if Path(body.file) not in paths] + given
     if not bodies:
@@ -58,7 +63,8 @@ def run_warmup(
         for prefix in status.prefixes
         if prefix.files and (not paths or set(map(Path, prefix.files)) & set(paths))
     ]
-    api = ServerApi(status.url or "", next(iter(api_keys(profile)), None) or key_from_environment())
+    own_routes = f"/upstream/{quote(profile.served_as, safe='')}" if profile.served_as else ""
+    api = ServerApi(f"{status.url}{own_routes}", next(iter(api_keys(profile)), None) or key_from_environment())
     return _report(judged, status.warnings, min_reuse, api, earlier, given or bodies)
 
 
@@ -89,6 +95,18 @@ def run_warmup_at(
         raise LlmhelperError(f"{url} refused to tokenize: {refusal.message}.", remedy) from None
     warming = warm_remote(api, bodies, progress)
     return _report(warming.statuses, warming.warnings, min_reuse, api, earlier, bodies)
+
+
+def _merged(reports: dict[str, WarmupReport]) -> WarmupReport:
+    """Each prefix gets its model's name."""
+    return WarmupReport(
+        all(each.passed for each in reports.values()),
+        all(each.warm for each in reports.values()),
+        next(iter(reports.values())).min_reuse,
+        [replace(it, name=f"{model}: {it.name}") for model, each in reports.items() for it in each.prefixes],
+        list(dict.fromkeys(it for each in reports.values() for it in each.warnings)),
+        [replace(it, name=f"{model}: {it.name}") for model, each in reports.items() for it in each.baseline],
+    )
 
 
 def _absolute(files: Sequence[Path]) -> list[Path]:

@@ -24,5 +24,6 @@ def take_reading(server: ManagedServer, span_s: int, columns: int) -> Reading:
     if found := (server.try_asking(request, server.record()) or {}).get("overview"):
         overview = Overview.from_json(found)
     else:
-        overview = overview_of(History(server.folder), span_s, columns)
+        folder = server.folder_of(server.model or status.model_name or "") if status.model_name else server.folder
+        overview = overview_of(History(folder), span_s, columns)
     return Reading(status, overview, log_tail(server.folder, _LOG_LINES))

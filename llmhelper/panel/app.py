@@ -71,6 +71,7 @@ class Panel(App[None]):
     ENABLE_COMMAND_PALETTE = False
     BINDINGS: ClassVar[list[BindingType]] = [
         ("p", "choose_profile", "profile"),
+        ("m", "next_model", "model"),
         ("w", "warm", "warm"),
         ("s", "save", "save slots"),
         ("r", "restart", "restart"),
@@ -100,6 +101,7 @@ class Panel(App[None]):
                 yield Box("reuse", boxes.reuse)
                 yield Box("requests", boxes.requests)
             with Vertical(id="right"):
+                yield Box("models", boxes.models)
                 yield Box("prefixes", boxes.prefixes)
                 yield Box("slots", boxes.slots)
                 yield Box("memory", boxes.memory)
@@ -119,6 +121,13 @@ class Panel(App[None]):
 
     def action_next_span(self) -> None:
         self._span = (self._span + 1) % len(_SPANS_S)
+        self._wake.set()
+
+    def action_next_model(self) -> None:
+        status = self.reading.status
+        names = [each.name for each in status.models if not each.same_as]
+        shown = self._server.model or status.model_name
+        self._server = self._server.of_model(names[(names.index(shown) + 1) % len(names)] if shown in names else None)
         self._wake.set()
 
     def action_toggle_log(self) -> None:
@@ -150,6 +159,8 @@ class Panel(App[None]):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         """While a question is open, only its own keys count."""
+        if action == "next_model" and not self.reading.status.model_name:
+            return False
         return len(self.screen_stack) == 1 or action == "quit"
 
     def _who_is_there(self, only_running: bool = False) -> str | None:
@@ -159,6 +170,10 @@ class Panel(App[None]):
         is_recent = overview.requests and overview.now - overview.requests[0].ended_at < _STILL_AT_WORK_S
         if status.running and is_recent and not only_running:
             return "A client has used it in the last five minutes."
+        if not only_running and any(
+            each.pid and each.name != status.model_name for each in status.models if status.model_name
+        ):
+            return "Clients may be using its other models."
         return None
 
     def _begin_with_consent(self, question: str, doing: str, action: actions.Action, only_pauses: bool = False) -> None:
@@ -200,6 +215,9 @@ class Panel(App[None]):
             try:
                 reading = self._read(self._server, _SPANS_S[self._span], self._chart_columns)
             except (LlmhelperError, OSError) as error:
+                if self._server.model:  # a switch may have removed it
+                    self._server = self._server.of_model(None)
+                    continue
                 reading = Reading(Status(self._server.name, "failed", error=_told(error)))
             self._soon(self._show, reading)
             self._wake.wait(_REFRESH_S)
@@ -209,7 +227,10 @@ class Panel(App[None]):
             self.post_message(Call(lambda: function(*arguments, **options)))
 
     def _show(self, reading: Reading) -> None:
-        self.reading, status = reading, reading.status
+        had_several, self.reading, status = bool(self.reading.status.model_name), reading, reading.status
+        if had_several != bool(status.model_name):
+            self.set_class(not had_several, "several-models")
+            self.refresh_bindings()
         if action := self._running_action:
             reading = replace(reading, status=replace(status, activity=action[0], activity_fraction=action[1]))
         budget = f"of {format_size(status.memory.budget_mib << 20)}" if status.memory and status.running else ""

@@ -1,5 +1,6 @@
 """What each box of the panel says, for a reading and a size."""
 
+import re
 import time
 from collections.abc import Callable
 
@@ -28,7 +29,7 @@ def headline(reading: Reading, width: int, height: int) -> list[Text]:
     if not status.running:
         return [first]
     model = (status.model or "").replace("\\", "/").rpartition("/")[2]
-    facts = [status.model_kind, model, status.build, f"pid {status.pid}" if status.pid else None]
+    facts = [status.model_name, status.model_kind, model, status.build, f"pid {status.pid}" if status.pid else None]
     return [text(first, "  ", (status.url or "", ACCENT), ("  " + " · ".join(filter(None, facts)), MUTED))]
 
 
@@ -85,6 +86,21 @@ def _request(served: Served, bar: int, width: int) -> list[Text]:
         return [line]
     line, reason = text(line, ("✗ miss ", f"bold {BAD}")), text((served.reason or "", BAD))
     return [text(line, reason)] if len(line) + len(reason) <= width else [line, text(("  └ ", MUTED), reason)]
+
+
+def models(reading: Reading, width: int, height: int) -> list[Text]:
+    """The one that the other boxes show is marked, and is never left out."""
+    status, lines = reading.status, []
+    listed = [each for each in status.models if not each.same_as]
+    for model in listed:
+        colour = {"ready": GOOD, "failed": BAD, "unloaded": MUTED}.get(model.state, COSTLY)
+        facts = " " + f"{model.waiting_requests} waiting, " * bool(model.waiting_requests) + model.state
+        is_shown = model.name == status.model_name
+        name = text((model.name, "bold" if is_shown else ""))
+        name.truncate(max(1, width - len(facts) - 2), overflow="ellipsis", pad=True)
+        lines.append(text(("▸ " if is_shown else "  ", ACCENT), name, (facts, colour)))
+    shown = next((n for n, each in enumerate(listed) if each.name == status.model_name), 0)
+    return lines[max(0, shown - height + 1) :]
 
 
 def prefixes(reading: Reading, width: int, height: int) -> list[Text]:
@@ -185,7 +201,7 @@ def notices(reading: Reading, width: int, height: int) -> list[Text]:
 
 def log(reading: Reading, width: int, height: int) -> list[Text]:
     def colour(line: str) -> str:
-        level = line.split(" ", 2)[1:2]
+        level = re.sub(r"^\[.*?\] ", "", line).split(" ", 2)[1:2]
         return ACCENT if level == ["llmhelper:"] else BAD if level == ["E"] else COSTLY if level == ["W"] else MUTED
 
     return [text((line, colour(line))) for line in reading.log[-height:]] if height else []

@@ -97,13 +97,15 @@ def host_cache_flag(profile: Profile, memory: MemoryBudget) -> Flag:
     return Flag(("--cache-ram", str(memory.cache_ram_mib)), reason)
 
 
+def gateways_cache_flag(memory: MemoryBudget) -> Flag:
+    """The server would swap entries into slots behind the gateway's back."""
+    return Flag(("--cache-ram", "0"), f"the gateway keeps the cache itself, in {memory.cache_ram_mib:,} MiB")
+
+
 def cache_flags(
     profile: Profile, build: Build, layout: Layout, split_kv: bool, copies_idle_slots: bool, steered: bool
 ) -> Iterator[Flag]:
-    if steered:  # the server would swap entries into slots behind the gateway's back
-        yield Flag(("--cache-ram", "0"), f"the gateway keeps the cache itself, in {layout.memory.cache_ram_mib:,} MiB")
-    else:
-        yield host_cache_flag(profile, layout.memory)
+    yield gateways_cache_flag(layout.memory) if steered else host_cache_flag(profile, layout.memory)
     if split_kv and build.has("--no-kv-unified"):
         yield Flag(("--no-kv-unified",), "idle slots keep their prefix, and chats cannot starve each other")
     # Elsewhere, a newcomer sent past the similar slots would find nothing in the host cache.
@@ -126,6 +128,8 @@ def other_flags(profile: Profile, build: Build, cpu_limit: int | None) -> Iterat
         yield Flag(("--threads", str(threads)), _GIVEN if profile.threads else "the CPU quota")
     if build.has("--fit") and not has_flag(profile.args, "-fit", "--fit", "--rpc"):
         yield Flag(("--fit", "off"), "the plan has done the fitting, and the server must not change it")
+    if profile.served_as and not has_flag(profile.all_args, "-a", "--alias"):
+        yield Flag(("--alias", profile.served_as), "its name in replies")
     if profile.api_key_file:
         yield Flag(("--api-key-file", str(profile.api_key_file)), _GIVEN)
     if profile.implied.by_keys:

@@ -19,6 +19,8 @@ _CHECKPOINT_COUNTS, _FEWEST_CHECKPOINTS = (DEFAULT_CHECKPOINTS, 16, 8), 4
 _CHECKPOINT_SHARE = 1 / 8
 # The gateway adds its code, the bodies that it holds, and its index of snapshots.
 _LLMHELPER_MIB, _GATEWAY_MIB = 64, 256
+# Several models share that, but for an index each.
+SUPERVISOR_MIB = _LLMHELPER_MIB + _GATEWAY_MIB - 64
 # To save a chat that leaves its slot, it keeps the images of that slot's last two requests.
 _IMAGES_MIB = 64
 _HEADROOM_FRACTION, _LEAST_HEADROOM_MIB, _MOST_HEADROOM_MIB = 0.1, 256, 16 * 1024
@@ -115,7 +117,7 @@ def _layout(profile: Profile, room: Room, demand: Demand, slots: int, checkpoint
         "llmhelper_mib": _LLMHELPER_MIB + gateway_mib * profile.gateway + _IMAGES_MIB * slots * keeps_images,
     }
     headroom = min(max(int(budget_mib * _HEADROOM_FRACTION), _LEAST_HEADROOM_MIB), _MOST_HEADROOM_MIB)
-    spare = budget_mib - headroom - sum(parts.values())
+    spare = budget_mib - headroom - room.other_models_mib - sum(parts.values())
     entry = ceil_mib(demand.entry_bytes(demand.context, checkpoints))
     cache = profile.cache_ram
     if cache is None:
@@ -139,6 +141,7 @@ def _layout(profile: Profile, room: Room, demand: Demand, slots: int, checkpoint
         promised_mib=room.promised // MIB,
         sized_by="llama-fit-params" if demand.corrections else "header",
         gpus=list(_gpu_budgets(offload)),
+        other_models_mib=room.other_models_mib,
         **parts,
     )
     return Layout(slots, checkpoints, offload, memory, spare)
@@ -157,4 +160,5 @@ def _gpu_budgets(offload: Offload) -> Iterator[GpuBudget]:
             kv,
             buffers,
             gpu_headroom(gpu) // MIB,
+            gpu.card,
         )

@@ -38,7 +38,7 @@ class Offload:
 
 def gpu_headroom(gpu: GpuRoom) -> int:
     """For the driver's own pools, which no estimate includes. Shared memory has the host's headroom."""
-    return 0 if gpu.shared else GIB if gpu.free > _SMALL_CARD else GIB // 2
+    return 0 if gpu.shared else GIB if gpu.free + gpu.other_models > _SMALL_CARD else GIB // 2
 
 
 def usable_gpus(profile: Profile, gpus: Sequence[GpuRoom]) -> tuple[GpuRoom, ...]:

@@ -68,17 +68,15 @@ class Plan:
         return self.slots if self.split_kv else 1
 
     def with_half_the_cache(self) -> "Plan":
-        memory, half = self.memory, max(1, self.memory.cache_ram_mib // 2)
-        smaller = Flag(("--cache-ram", str(half)), "halved after the host ran out of memory")
-        return replace(
-            self,
-            flags=tuple(
-                smaller if flag.words[0] == "--cache-ram" and not self.steered else flag for flag in self.flags
-            ),
-            memory=replace(
-                memory, cache_ram_mib=half, peak_host_mib=memory.peak_host_mib - memory.cache_ram_mib + half
-            ),
-        )
+        return self.with_cache(max(1, self.memory.cache_ram_mib // 2), "halved after the host ran out of memory")
+
+    def with_cache(self, mib: int, reason: str) -> "Plan":
+        if mib == self.memory.cache_ram_mib:
+            return self
+        peak = self.memory.peak_host_mib - self.memory.cache_ram_mib + mib
+        memory = replace(self.memory, cache_ram_mib=mib, peak_host_mib=peak)
+        flag = flags.gateways_cache_flag(memory) if self.steered else Flag(("--cache-ram", str(mib)), reason)
+        return replace(self.with_flag(flag), memory=memory)
 
     @property
     def longest_prompt(self) -> int:
@@ -198,6 +196,8 @@ def _context(profile: Profile, model: Model) -> int:
     trained = model.shape.trained_context
     if profile.context is None:
         return padded(min(trained or DEFAULT_CONTEXT, DEFAULT_CONTEXT))
+    if profile.context == 0:
+        return padded(trained or DEFAULT_CONTEXT)
     if 0 < trained < profile.context and not has_flag(profile.all_args, *_CONTEXT_EXTENDERS):
         raise profile.error(
             "context",

@@ -1,17 +1,25 @@
 """The memory that one server may plan with, once the home's other servers have what they were promised."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from llmhelper.builds.build import Gpu
 from llmhelper.hardware.device import Device, Vendor
 from llmhelper.hardware.host import Host
-from llmhelper.status import MemoryBudget
+from llmhelper.status import GpuBudget, MemoryBudget
 from llmhelper.units import MIB
 
 _MAKERS: dict[Vendor, str] = {"nvidia": "CUDA|NVIDIA", "amd": "ROCm|AMD|Radeon", "intel": "SYCL|Intel"}
 _ALWAYS_SHARED = ("MTL", "Metal", "GPUOpenCL", "OPENVINO")
+_SHARED = "integrated"
+# By the start of a device's name: the variables that hide some cards from a build, and renumber the rest.
+_VISIBLE = {
+    "CUDA": ("CUDA_VISIBLE_DEVICES",),
+    "ROCm": ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
+    "Vulkan": ("GGML_VK_VISIBLE_DEVICES",),
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,10 @@ class GpuRoom:
     description: str
     free: int
     shared: bool
+    card: str = ""
+    """The same for one card, whichever build lists it."""
+    other_models: int = 0
+    """What the same server's other models take. It is not in `free`."""
 
 
 @dataclass(frozen=True)
@@ -39,14 +51,24 @@ class Room:
     gpus: tuple[GpuRoom, ...] = ()
     promised: int = 0
     neighbours: tuple[str, ...] = ()
+    other_models_mib: int = 0
+    """What the same server's other models take of the host's budget."""
 
 
-def room_left(host: Host, gpus: Sequence[Gpu], devices: Sequence[Device], tenants: Sequence[Tenant]) -> Room:
+def room_left(
+    host: Host,
+    gpus: Sequence[Gpu],
+    devices: Sequence[Device],
+    tenants: Sequence[Tenant],
+    environment: Mapping[str, str] | None = None,
+) -> Room:
     """A neighbour's cache fills slowly, so what it holds today is given back and its whole promise taken."""
     others = [tenant for tenant in tenants if not tenant.is_replaced]
     promised = sum(each.memory.peak_host_mib + each.memory.headroom_mib for each in others) * MIB
     without_tenants = min(host.total_memory, host.free_memory + sum(map(_held, tenants)))
-    rooms = [_gpu_room(gpu, _shares_host_memory(gpu, devices), host, tenants) for gpu in gpus]
+    shared = {gpu: _shares_host_memory(gpu, devices) for gpu in gpus}
+    cards = _cards([gpu for gpu in gpus if not shared[gpu]], environment or {})
+    rooms = [_gpu_room(gpu, cards.get(gpu, _SHARED), host, tenants) for gpu in gpus]
     return Room(
         host=replace(host, free_memory=max(0, without_tenants - promised)),
         # As llama.cpp does, an integrated GPU is used only where there is no card.
@@ -65,17 +87,32 @@ def _held(tenant: Tenant) -> int:
     return tenant.resident + on_gpu
 
 
-def _gpu_room(gpu: Gpu, shared: bool, host: Host, tenants: Sequence[Tenant]) -> GpuRoom:
-    total = gpu.total_memory or host.total_memory
+def _cards(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> dict[Gpu, str]:
+    """Each card as its maker and its number among that maker's, since each backend has its own names."""
+    cards, counts = {}, Counter[str]()
+    for gpu in gpus:
+        maker = next((it for it in _MAKERS if re.search(_MAKERS[it], f"{gpu.name} {gpu.description}")), "gpu")
+        variables = _VISIBLE.get(gpu.name.rstrip("0123456789"), ())
+        visible = next((environment[name].split(",") for name in variables if environment.get(name)), [])
+        cards[gpu] = f"{maker} {visible[counts[maker]].strip() if counts[maker] < len(visible) else counts[maker]}"
+        counts[maker] += 1
+    return cards
+
+
+def _gpu_room(gpu: Gpu, card: str, host: Host, tenants: Sequence[Tenant]) -> GpuRoom:
+    total, shared = gpu.total_memory or host.total_memory, card == _SHARED
     # The host's budget covers what other programs take of shared memory.
     free = total if shared else gpu.free_memory
     for tenant in tenants:
-        for use in (
-            each for each in tenant.memory.gpus if (each.name, each.description) == (gpu.name, gpu.description)
-        ):
+        for use in (each for each in tenant.memory.gpus if _is_on(each, gpu, card)):
             allocated = use.peak_mib * MIB if tenant.is_loaded and not shared else 0
             free += allocated - (0 if tenant.is_replaced else use.peak_mib * MIB)
-    return GpuRoom(gpu.name, gpu.description, max(0, min(free, total)), shared)
+    return GpuRoom(gpu.name, gpu.description, max(0, min(free, total)), shared, card)
+
+
+def _is_on(use: GpuBudget, gpu: Gpu, card: str) -> bool:
+    """The state of llmhelper 0.1.0 names no card."""
+    return use.card == card if use.card else (use.name, use.description) == (gpu.name, gpu.description)
 
 
 def _shares_host_memory(gpu: Gpu, devices: Sequence[Device]) -> bool:

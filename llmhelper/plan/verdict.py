@@ -48,10 +48,11 @@ def refusal(profile: Profile, room: Room, demand: Demand, layout: Layout) -> Llm
             f"buffers {gpu.buffers_mib:,}, headroom {gpu.headroom_mib:,}), and {gpu.budget_mib:,} MiB is free there"
         )
     else:
+        kept = f", other models {memory.other_models_mib:,}" if memory.other_models_mib else ""
         needs = (
             f"{memory.budget_mib - layout.spare_mib:,} MiB (weights {memory.weights_mib:,}, KV {memory.kv_mib:,}, "
             f"checkpoints {memory.checkpoints_mib:,}, buffers {memory.buffers_mib:,}, headroom "
-            f"{memory.headroom_mib:,}), and {memory.budget_mib:,} MiB is {memory.budget_source}"
+            f"{memory.headroom_mib:,}{kept}), and {memory.budget_mib:,} MiB is {memory.budget_source}"
         )
     remedies = []
     if room.neighbours and not overfull and memory.budget_source.startswith("free"):
@@ -62,9 +63,8 @@ def refusal(profile: Profile, room: Room, demand: Demand, layout: Layout) -> Llm
     if changes := list(_what_would_fit(profile, room, demand)):
         remedies.append(f"It would fit with {', or with '.join(f'`{change}`' for change in changes)}.")
     fallback = "No context would fit: choose a smaller model or quantization, or give it more memory."
-    return LlmhelperError(
-        f"{profile.path}: this profile does not fit: it needs {needs}.", " ".join(remedies) or fallback
-    )
+    subject = f"the model {profile.served_as!r}" if profile.served_as else "this profile"
+    return LlmhelperError(f"{profile.path}: {subject} does not fit: it needs {needs}.", " ".join(remedies) or fallback)
 
 
 def _what_would_fit(profile: Profile, room: Room, demand: Demand) -> Iterator[str]:

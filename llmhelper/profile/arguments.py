@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
+# As in a shell, a `#` begins a comment only at the start of a word, and outside quotes.
+_QUOTED_OR_COMMENT = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*"|\\\S)|(?<!\S)#.*""")
 
-_FLAGS_OF_KEYS = {
+FLAGS_OF_KEYS = {
     "model": "-m --model -mu --model-url -hf -hfr --hf-repo -hff --hf-file -dr --docker-repo",
     "host": "--host",
     "port": "--port",
@@ -23,7 +25,7 @@ _FLAGS_OF_KEYS = {
     "api_key_file": "--api-key --api-key-file",
 }
 _REFUSALS = {
-    flag: f"Use the profile's `{key}` key instead." for key, flags in _FLAGS_OF_KEYS.items() for flag in flags.split()
+    flag: f"Use the profile's `{key}` key instead." for key, flags in FLAGS_OF_KEYS.items() for flag in flags.split()
 } | {
     flag: f"Remove it: {reason}."
     for flags, reason in {
@@ -32,7 +34,7 @@ _REFUSALS = {
         "--log-disable": "reuse is counted from the server's log",
         "--reuse-port": "two servers on one port would split the cache",
         "--ssl-key-file --ssl-cert-file": "llmhelper speaks plain HTTP to the server; put a TLS proxy in front",
-        "--models-dir --models-preset": "a profile serves one model; use `llmhelper switch` to change it",
+        "--models-dir --models-preset": "a profile has `models`, which `llmhelper profiles import` can write",
         "-hft --hf-token": "a token does not belong on a command line; set HF_TOKEN",
         "-h --help --usage --version --list-devices": "the server would exit at once",
     }.items()
@@ -40,7 +42,7 @@ _REFUSALS = {
 }
 # The command line overrides these, or llama-fit-params sees them.
 _HARMLESS_DEFAULTS = {"-m", "--model", "--slot-save-path", "-hft", "--hf-token"} | {
-    flag for key, flags in _FLAGS_OF_KEYS.items() if key not in ("model", "api_key_file") for flag in flags.split()
+    flag for key, flags in FLAGS_OF_KEYS.items() if key not in ("model", "api_key_file") for flag in flags.split()
 }
 
 
@@ -61,10 +63,14 @@ def is_harmless_default(flag: str) -> bool:
 def parse_arguments(written: str | Sequence[str]) -> tuple[str, ...]:
     """Turn one quoted string, or a list, into one word for each argument."""
     if isinstance(written, str):
-        words = _split(written)
+        words = split_words(written)
     else:
         # People write a flag and its value as one item.
-        words = [word for item in written for word in (_split(item) if _starts_with_flag(item) else [item])]
+        words = [word for item in written for word in (split_words(item) if _starts_with_flag(item) else [item])]
+    return spelled_for_server(words)
+
+
+def spelled_for_server(words: Sequence[str]) -> tuple[str, ...]:
     return tuple(part for word in words for part in _spelled_for_server(word))
 
 
@@ -101,7 +107,8 @@ def _starts_with_flag(item: str) -> bool:
     return bool(space) and is_flag(first)
 
 
-def _split(text: str) -> list[str]:
+def split_words(text: str) -> list[str]:
+    text = _QUOTED_OR_COMMENT.sub(lambda found: found[1] or "", text)
     lexer = shlex.shlex(re.sub(r"\\(\s+)(?=-)", r"\1", text), posix=True)
     lexer.whitespace_split, lexer.commenters = True, ""
     if os.name == "nt":

@@ -28,6 +28,8 @@ def write_settings(path: Path, settings: Mapping[str, Any]) -> None:
     by_hand = LlmhelperError(
         f"{path} could not be edited safely, and is unchanged.", f"Set these yourself: {dict(settings)}"
     )
+    if "models" in expected.lines:
+        raise by_hand
     try:
         edited = _edited(text.replace("\r\n", "\n"), settings)
     except (YAMLError, ValueError):

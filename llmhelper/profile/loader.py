@@ -4,109 +4,97 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import yaml
-from pydantic import ValidationError
 
-from llmhelper.documents import NULL_TAG, line_of, parse_yaml, read_text
+from llmhelper.documents import NULL_TAG, entries_of, line_of, parse_yaml, read_text
 from llmhelper.errors import BadInputError
+from llmhelper.profile.listing import KEYS_OF_A_NAME, listed_models
+from llmhelper.profile.names import ModelName
+from llmhelper.profile.problems import Problems
 from llmhelper.profile.schema import FORMAT_VERSION, Profile, Settings
-from llmhelper.profile.values import Written, suggestion
+from llmhelper.profile.section import Section
 from llmhelper.units import KIB, parse_count
 
 SIZE_LIMIT = 256 * KIB
 
-_KEYS = ("version", *Settings.model_fields)
-# llama-server's own names are too far from ours for a spelling match.
-_OTHER_NAMES = {
-    "ctx": "context",
-    "ctx_size": "context",
-    "n_ctx": "context",
-    "parallel": "slots",
-    "ngl": "gpu_layers",
-    "cache_type_k": "kv_type",
-    "cache_type_v": "kv_type",
-    "mmproj": "projector",
-    "model_draft": "draft",
-    "draft_model": "draft",
-    "mtp": "draft",
-    "api_key": "api_key_file",
-    "arguments": "args",
-    "flags": "args",
-    "environment": "env",
-}
+_KEYS = ("version", *Settings.model_fields, "models")
 
 
 def load_profile(path: Path) -> Profile:
-    entries = _entries(path)
-    lines = {key.value: line_of(key) for key, _ in entries}
-    written = {key.value: _as_written(value) for key, value in entries if value.tag != NULL_TAG}
-    _check_version(path, lines, written.pop("version", str(FORMAT_VERSION)))
-    _check_keys(path, lines)
-    if "model" not in written:
-        raise BadInputError(f"{path}: there is no model.", "Add `model: path/to.gguf` or `model: hf:OWNER/REPO`.")
-    profile = _validated(written, path, lines)
-    if profile.cache_sharing == "per_key" and not profile.gateway:
-        raise profile.error("cache_sharing", "only the gateway can keep keys apart.", "Add `gateway: true`.")
+    profile = read_profile(path, problems := Problems())
+    problems.raise_any()
+    assert profile is not None
     return profile
+
+
+def read_profile(path: Path, problems: Problems, is_listed: bool = False) -> Profile | None:
+    """As much of a profile as is sound. It raises BadInputError only for a file that cannot be read at all.
+
+    `is_listed` is for one that another's `models` names.
+    """
+    document = _document(path)
+    top, models = Section.of(path, document), entries_of(document).get("models") if document else None
+    _check_version(top)
+    for key in (each for each in top.lines if each in KEYS_OF_A_NAME and each not in _KEYS):
+        problems.add(top.error(key, "this concerns one of several models.", "Put it in a model under `models`."))
+    top = top.only(top.lines.keys() - (set(KEYS_OF_A_NAME) - set(_KEYS))).checked(_KEYS, problems)
+    top = top.only(top.lines.keys() - {"version"})
+    if models is None or models[1].tag == NULL_TAG:
+        return _of_one_model(top.only(top.lines.keys() - {"models"}), problems, is_listed)
+    if is_listed:
+        raise top.error("models", "a profile that another lists must have one `model`.", "List these models there.")
+    return listed_models(top, models[1], problems, lambda listed: read_profile(listed, problems, is_listed=True))
 
 
 def profile_of(model: str, options: Mapping[str, str]) -> Profile:
     """For a command that is given a model, with some of a profile's keys as options."""
-    return _validated({"model": model, **options}, Path(Path(model).name or "model"), {})
+    problems = Problems()
+    profile = Section(Path(Path(model).name or "model"), {"model": model, **options}, {}).validated(problems)
+    problems.raise_any()
+    assert profile is not None
+    return profile
 
 
-def _validated(written: Mapping[str, Written], path: Path, lines: dict[str, int]) -> Profile:
-    origin = {"name": path.stem, "path": path, "lines": lines}
-    try:
-        return Profile.model_validate({**written, **origin}, context={"folder": path.resolve().parent})
-    except ValidationError as error:
-        problems = [
-            (f"{path}:{lines[key]}: " if lines else "") + f"{key}: {problem['msg'].removeprefix('Value error, ')}"
-            for problem in error.errors()
-            for key in map(str, problem["loc"][:1])
-        ]
-        raise BadInputError("\n".join(problems)) from None
+def _of_one_model(top: Section, problems: Problems, is_listed: bool) -> Profile | None:
+    if "model" not in top.written:
+        remedy = "Add `model: path/to.gguf` or `model: hf:OWNER/REPO`."
+        problems.add(BadInputError(f"{top.path}: there is no model.", remedy))
+        Section(top.path, top.written | {"model": "none"}, top.lines).validated(problems)
+    if not (profile := top.validated(problems)) or is_listed:
+        return profile
+    if profile.max_loaded:
+        problems.add(top.error("max_loaded", "this profile has one model.", "Remove the key, or write `models`."))
+    if asking := [key for key in ("idle", "defaults", "overrides") if getattr(profile, key)]:
+        if "gateway" in top.written and not profile.gateway:
+            problems.add(top.error(asking[0], "only the gateway can do this.", "Remove `gateway: false`."))
+        name = ModelName(profile.name, profile.name, ("*",), profile.defaults, profile.overrides)
+        listed = profile.model_copy(update={"gateway": True, "names": (name,)})
+        return listed.model_copy(update={"models": (listed,)})
+    if profile.cache_sharing == "per_key" and not profile.gateway:
+        problems.add(top.error("cache_sharing", "only the gateway can keep keys apart.", "Add `gateway: true`."))
+    return profile
 
 
-def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
+def _document(path: Path) -> yaml.MappingNode | None:
     documents = parse_yaml(path, read_text(path, "profile", SIZE_LIMIT), SIZE_LIMIT)
     if len(documents) > 1:
         raise BadInputError(
             f"{path}:{line_of(documents[1])}: a second YAML document starts here.", "Keep one profile to a file."
         )
-    if documents and not isinstance(documents[0], yaml.MappingNode):
-        raise BadInputError(
-            f"{path}:{line_of(documents[0])}: this is not a list of settings.",
-            "Write `key: value`, one to a line, with a space after the colon.",
-        )
-    return list(documents[0].value) if documents else []
+    if not documents:
+        return None
+    if isinstance(documents[0], yaml.MappingNode):
+        return documents[0]
+    raise BadInputError(
+        f"{path}:{line_of(documents[0])}: this is not a list of settings.",
+        "Write `key: value`, one to a line, with a space after the colon.",
+    )
 
 
-def _as_written(node: yaml.Node) -> Written:
-    """Scalars stay text, so that `on` and `0.10` reach the server as they were typed."""
-    if isinstance(node, yaml.MappingNode):
-        return {key.value: _as_written(value) for key, value in node.value}
-    if isinstance(node, yaml.SequenceNode):
-        return [_as_written(item) for item in node.value]
-    return str(node.value)
-
-
-def _check_version(path: Path, lines: dict[str, int], version: Written) -> None:
+def _check_version(top: Section) -> None:
+    version = top.written.get("version", str(FORMAT_VERSION))
     if not isinstance(version, str) or parse_count(version) != FORMAT_VERSION:
-        raise BadInputError(
-            f"{path}:{lines['version']}: version: this llmhelper reads version {FORMAT_VERSION} profiles, "
-            f"not {version!r:.40}.",
+        raise top.error(
+            "version",
+            f"this llmhelper reads version {FORMAT_VERSION} profiles, not {version!r:.40}.",
             f"Upgrade llmhelper, or write `version: {FORMAT_VERSION}`.",
-        )
-
-
-def _check_keys(path: Path, lines: dict[str, int]) -> None:
-    for key, line in lines.items():
-        if key in _KEYS:
-            continue
-        close = _OTHER_NAMES.get(key.lower().replace("-", "_")) or suggestion(key, _KEYS)
-        raise BadInputError(
-            f"{path}:{line}: {key!r:.60} is not a profile key.",
-            f"Did you mean `{close}`?"
-            if close
-            else f"The keys are {', '.join(_KEYS)}. Other llama-server flags go in `args`.",
         )

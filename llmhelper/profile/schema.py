@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo
 
@@ -11,11 +11,16 @@ from llmhelper.digests import Stamp
 from llmhelper.errors import BadInputError
 from llmhelper.profile import values
 from llmhelper.profile.arguments import has_flag, value_of
+from llmhelper.profile.names import ModelName, find_name
 from llmhelper.profile.target import AUTO, Target
 from llmhelper.profile.values import HubModel, MemoryShare, Written
 
 FORMAT_VERSION = 1
 KV_TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+SERVER_KEYS = frozenset(
+    ["host", "port", "metrics_host", "metrics_port", "memory", "api_key_file", "gateway", "cache_sharing", "max_loaded"]
+)
+"""Those that concern all of a profile's models."""
 
 
 def key_and_value_types(kv_type: str) -> tuple[str, str]:
@@ -46,11 +51,11 @@ class Settings(BaseModel):
     port: Annotated[int, BeforeValidator(values.count(1, 65535))] = 8080
     metrics_host: Annotated[str, BeforeValidator(values.host)] = "127.0.0.1"
     metrics_port: Annotated[int | None, BeforeValidator(values.count(1, 65535))] = None
-    context: Annotated[int | None, BeforeValidator(values.auto_or_count(256, 2**24))] = None
-    slots: Annotated[int | None, BeforeValidator(values.auto_or_count(1, 256))] = None
+    context: Annotated[int | None, BeforeValidator(values.context)] = None
+    slots: Annotated[int | None, BeforeValidator(values.slots)] = None
     memory: Annotated[MemoryShare | None, BeforeValidator(values.memory)] = None
     kv_type: Annotated[str, BeforeValidator(values.choice(*KV_TYPES, for_k_and_v=True))] = "f16"
-    threads: Annotated[int | None, BeforeValidator(values.auto_or_count(1, 4096))] = None
+    threads: Annotated[int | None, BeforeValidator(values.threads)] = None
     gpu_layers: Annotated[str | None, BeforeValidator(values.gpu_layers)] = None
     checkpoints: Annotated[int | None, BeforeValidator(values.auto_or_count(0, 4096))] = None
     checkpoint_min_step: Annotated[int | None, BeforeValidator(values.auto_or_count(0, 2**24))] = None
@@ -64,6 +69,10 @@ class Settings(BaseModel):
     env: Annotated[dict[str, str], BeforeValidator(values.environment)] = {}
     projector: Annotated[Literal["auto"] | Path | HubModel | None, _relative(values.companion("auto"))] = None
     draft: Annotated[Literal["mtp"] | Path | HubModel | None, _relative(values.companion("mtp"))] = None
+    idle: Annotated[float | None, BeforeValidator(values.idle_seconds)] = None
+    max_loaded: Annotated[int | None, BeforeValidator(values.auto_or_count(1, 256))] = None
+    defaults: Annotated[dict[str, Any], BeforeValidator(values.request_keys)] = {}
+    overrides: Annotated[dict[str, Any], BeforeValidator(values.request_keys)] = {}
 
 
 @dataclass(frozen=True)
@@ -88,6 +97,29 @@ class Profile(Settings):
     lines: dict[str, int]
     implied: ImpliedArguments = ImpliedArguments()
     """Known once there is a build."""
+    models: tuple["Profile", ...] = ()
+    """Those that are loaded on demand, one for each llama-server. The other fields are then the first one's."""
+    names: tuple[ModelName, ...] = ()
+    """Of one of those: its own, and then any that are `same_as` it."""
+    keep: bool = False
+
+    @property
+    def served_as(self) -> str:
+        """Empty for a profile's one model, which answers to any name."""
+        return self.names[0].name if self.names else ""
+
+    @property
+    def all_names(self) -> list[ModelName]:
+        return [name for model in self.models for name in model.names]
+
+    def of_model(self, asked: str | None) -> "Profile":
+        """The profile of the one llama-server that answers to a name; with none, of the first."""
+        if not self.models or asked is None:
+            return next(iter(self.models), self)
+        if found := find_name(self.all_names, asked):
+            return next(each for each in self.models if each.served_as == found.server)
+        known = ", ".join(each.name for each in self.all_names)
+        raise BadInputError(f"{self.path} has no model {asked!r:.60}.", f"Its models are {known}.")
 
     @property
     def own_args(self) -> tuple[str, ...]:

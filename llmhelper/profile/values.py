@@ -8,10 +8,12 @@ import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from llmhelper.profile.arguments import is_flag, parse_arguments, refusal
+from llmhelper.profile.names import LONGEST_NAME
 from llmhelper.profile.target import NAMES, Target, parse_target
-from llmhelper.units import MIB, parse_count, parse_size
+from llmhelper.units import MIB, parse_count, parse_duration, parse_size
 
 Written = str | list["Written"] | dict[str, "Written"]
 
@@ -82,6 +84,20 @@ def count(low: int, high: int) -> Callable[[Written], int]:
 
 def auto_or_count(low: int, high: int) -> Callable[[Written], int | None]:
     return lambda written: None if _is_auto(written) else count(low, high)(written)
+
+
+def context(written: Written) -> int | None:
+    """0 is llama.cpp's own spelling of all that the model was trained on."""
+    return 0 if text(written) == "0" else auto_or_count(256, 2**24)(written)
+
+
+def slots(written: Written) -> int | None:
+    return None if text(written) == "-1" else auto_or_count(1, 256)(written)
+
+
+def threads(written: Written) -> int | None:
+    """To llama.cpp, -1 and 0 are every logical CPU."""
+    return -1 if text(written) in ("-1", "0") else auto_or_count(1, 4096)(written)
 
 
 def choice(*choices: str, for_k_and_v: bool = False) -> Callable[[Written], str]:
@@ -211,12 +227,45 @@ def markers(written: Written) -> tuple[str, ...]:
     return tuple(text(item) for item in _listed(written))
 
 
+def words(written: Written | tuple[str, ...]) -> tuple[str, ...]:
+    """A tuple has been parsed already."""
+    if isinstance(written, tuple):
+        return written
+    return parse_arguments([_scalar(item) for item in written] if isinstance(written, list) else _scalar(written))
+
+
 def arguments(written: Written) -> tuple[str, ...]:
-    words = parse_arguments([_scalar(item) for item in written] if isinstance(written, list) else _scalar(written))
-    for word in filter(is_flag, words):
+    for word in filter(is_flag, found := words(written)):
         if remedy := refusal(word):
             raise ValueError(f"{word} cannot be passed here. {remedy}")
-    return words
+    return found
+
+
+def model_name(written: Written) -> str:
+    if (name := text(written)).isprintable() and len(name) <= LONGEST_NAME:
+        return name
+    raise ValueError(f"{written!r:.60} cannot name a model. Use up to {LONGEST_NAME} printable characters.")
+
+
+def model_names(written: Written) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(model_name, _listed(written))))
+
+
+def idle_seconds(written: Written) -> float | None:
+    value = text(written).lower()
+    if value == "never" or _SWITCHES.get(value) is False:
+        return None
+    if (seconds := parse_duration(f"{value}s" if value.isdecimal() else value)) is None:
+        raise ValueError(f"{written!r:.60} is not a time. Write one with its unit, such as 90s or 15m, or never.")
+    return seconds or None
+
+
+def request_keys(written: object) -> dict[str, Any]:
+    if not isinstance(written, dict):
+        raise ValueError("this is not a mapping. Write a request's keys, such as `temperature: 0.6`, one to a line.")
+    if fixed := next((key for key in ("model", "stream", "id_slot") if key in written), None):
+        raise ValueError(f"`{fixed}` cannot be set here. Remove it.")
+    return written
 
 
 def environment(written: Written) -> dict[str, str]:

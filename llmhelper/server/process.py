@@ -103,7 +103,7 @@ def terminated_as_interrupted() -> Iterator[None]:
 
 
 def spawn_server(command: Sequence[str], environment: Mapping[str, str], folder: Path) -> subprocess.Popen[str]:
-    """Call this from the main thread: Linux ties the child's life to the thread that started it."""
+    """Call this from a thread that outlasts the server: Linux ties the child's life to the thread that started it."""
     return subprocess.Popen(
         command,
         env=environment,
@@ -149,17 +149,20 @@ def resident_memory(process: ProcessId | None) -> int:
     return total
 
 
-def mark_of(supervisor: ProcessId) -> dict[str, str]:
+def mark_of(supervisor: ProcessId, model: str = "") -> dict[str, str]:
     """For a server's environment, so that whatever it leaves behind can be known for llmhelper's own."""
-    return {"LLMHELPER_SUPERVISOR": f"{supervisor.pid}/{supervisor.birth}"}
+    return {"LLMHELPER_SUPERVISOR": f"{supervisor.pid}/{supervisor.birth}"} | (
+        {"LLMHELPER_MODEL": model} if model else {}
+    )
 
 
-def marked_by(supervisor: ProcessId | None) -> list[ProcessId]:
+def marked_by(supervisor: ProcessId | None, model: str = "") -> list[ProcessId]:
+    """With no `model`, those of all its models."""
     import psutil
 
     if supervisor is None:
         return []
-    mark = mark_of(supervisor).items()
+    mark = mark_of(supervisor, model).items()
     found = (ProcessId.of(pid) for pid in with_descriptors(psutil.pids) if mark <= _environment_of(pid).items())
     return [each for each in found if each.alive]
 

@@ -159,6 +159,10 @@ class SnapshotIndex:
             if move:
                 self._moving = move.snapshot
                 actions.append(move)
+        is_overfull = self.bytes_in(Tier.MEMORY) > self.limits.memory  # only once the limit has been lowered
+        if is_overfull and not self._moving and isinstance(outward := self._free_memory_for(None, now), Move):
+            self._moving = outward.snapshot
+            actions.append(outward)
         return [*actions, *self.deletions()]
 
     def to_disk(self, snapshot: Snapshot, now: float) -> Move:
@@ -196,13 +200,18 @@ class SnapshotIndex:
             return None
         if tiers[-1 if snapshot.is_of_a_chat else 0] is Tier.DISK:
             return self.to_disk(snapshot, now)
+        freed = self._free_memory_for(snapshot, now)
+        return freed if isinstance(freed, Move) else Move(snapshot, Tier.MEMORY) if freed else None
+
+    def _free_memory_for(self, snapshot: Snapshot | None, now: float) -> Move | bool:
+        """A move that must be made first; or else whether there is room."""
         unpinned = (each for each in self.snapshots if each.tier is Tier.MEMORY and not each.pins)
         chosen, is_enough = victims(self._held[Tier.MEMORY], snapshot, self.limits.memory, unpinned, now)
         for victim in chosen:
             if Tier.DISK not in victim.refused_by and self.is_worth_writing(victim, now):
                 return self.to_disk(victim, now)
             self.remove(victim)
-        return Move(snapshot, Tier.MEMORY) if is_enough else None
+        return is_enough
 
 
 def key_for(identity: str, key_prefix: str, tenant: str, tokens: TokenSequence) -> str:

@@ -19,6 +19,8 @@ class Label:
     model: str
     build: str
     started_at: float
+    planned_as: str = ""
+    """The part of its identity that is known before the server runs."""
 
 
 class Labels:

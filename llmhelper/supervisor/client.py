@@ -3,13 +3,14 @@
 import contextlib
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from llmhelper.errors import LlmhelperError
 from llmhelper.home import Home
 from llmhelper.progress import Progress, silent
 from llmhelper.server.process import ProcessId, marked_by
 from llmhelper.shortage import warning_only
-from llmhelper.status import Status
+from llmhelper.status import ModelStatus, Status
 from llmhelper.supervisor import control
 from llmhelper.supervisor.patience import SERVER_GRACE_S, STOP_DRAIN_S
 from llmhelper.supervisor.record import Record, load_record
@@ -32,6 +33,11 @@ def ended(status: Status, failure: LlmhelperError | None = None) -> Status:
         load=None,
         gateway=None,
         alerts=[],
+        models=[
+            replace(each, state="unloaded", warm=False, pid=None, prefixes=[], activity=None, waiting_requests=0)
+            for each in status.models
+            if status.model_name
+        ],
         metrics_url=None,
         warnings=[],
         activity=None,
@@ -42,13 +48,29 @@ def ended(status: Status, failure: LlmhelperError | None = None) -> Status:
 
 
 class ManagedServer:
-    def __init__(self, home: Home, name: str) -> None:
-        self.home, self.name, self.folder = home, name, home.server(name)
+    def __init__(self, home: Home, name: str, model: str | None = None) -> None:
+        """Where it has several models, `model` names the one that its status and commands concern."""
+        self.home, self.name, self.folder, self.model = home, name, home.server(name), model
+
+    def of_model(self, model: str | None) -> "ManagedServer":
+        return ManagedServer(self.home, self.name, model)
+
+    def folder_of(self, model: str) -> Path:
+        """Where the history of one of its several models is kept."""
+        from llmhelper.profile.names import file_name_of
+
+        return self.folder / "models" / file_name_of(model)
 
     def record(self) -> Record | None:
         return load_record(self.folder)
 
     def status(self) -> Status:
+        status = self._status()
+        if status.models or not status.profile:
+            return status
+        return replace(status, models=[ModelStatus.of(status.profile, status)])
+
+    def _status(self) -> Status:
         record = self.record()
         if record is None:
             return Status(self.name)
@@ -70,7 +92,7 @@ class ManagedServer:
         """For what is answered at once. None if no supervisor does."""
         if record and record.control and _supervised(record):
             with contextlib.suppress(OSError):
-                return control.call(record.control, request, timeout_s=_STATUS_TIMEOUT_S)
+                return control.call(record.control, request | {"model": self.model}, timeout_s=_STATUS_TIMEOUT_S)
         return None
 
     def ask(self, request: control.Json, progress: Progress = silent) -> control.Json:
@@ -80,7 +102,7 @@ class ManagedServer:
         self.wait_until_ready(progress)
         if (record := self.record()) and record.control:
             with contextlib.suppress(OSError):
-                return control.call(record.control, request, progress)
+                return control.call(record.control, request | {"model": self.model}, progress)
         raise LlmhelperError("The supervisor broke off.", "See `llmhelper status` and `llmhelper logs`.")
 
     def ask_for(self, key: str, request: control.Json, progress: Progress = silent) -> control.Json:
@@ -140,7 +162,7 @@ def _supervised(record: Record) -> bool:
 
 def _checked(status: Status) -> Status:
     """The supervisor may be a moment behind its server's death."""
-    if status.state == "ready" and status.pid and not ProcessId.of(status.pid).alive:
+    if status.state == "ready" and not status.model_name and status.pid and not ProcessId.of(status.pid).alive:
         return replace(status, state="starting", warm=False, pid=None, prefixes=[], activity="The server has ended")
     return status
 

@@ -12,7 +12,7 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from llmhelper.errors import LlmhelperError
+from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.progress import Progress, silent
 from llmhelper.server.address import LOOPBACK
 from llmhelper.supervisor.record import Control
@@ -52,7 +52,7 @@ def _answer(connection: socket.socket, request: Json, handler: Handler) -> None:
         send({"result": handler(request, progress)})
     except LlmhelperError as error:
         _log.debug("The command %r failed.", request["do"], exc_info=error)
-        send({"error": [error.message, error.remedy]})
+        send({"error": [error.message, error.remedy], "is_bad_input": isinstance(error, BadInputError)})
     except OSError as error:
         _log.debug("The command %r failed.", request["do"], exc_info=error)
         send({"error": [f"{error.filename or 'The supervisor'}: {error.strerror}.", "Check the free disk space."]})
@@ -69,7 +69,7 @@ def call(control: Control, request: Json, progress: Progress = silent, timeout_s
         with connection.makefile("rb") as lines:
             for message in (json.loads(line) for line in lines if line.endswith(b"\n")):
                 if "error" in message:
-                    raise LlmhelperError(*message["error"])
+                    raise (BadInputError if message.get("is_bad_input") else LlmhelperError)(*message["error"])
                 if "result" in message:
                     return dict(message["result"])
                 progress(*message["progress"])

@@ -74,13 +74,19 @@ class CacheController(ABC):
         elif left:
             left.tiers.memory.clear()
 
+    def free_memory(self) -> None:
+        """After the last server of its model."""
+        for manager in filter(None, (self.manager, self._earlier)):
+            manager.tiers.memory.clear()
+
     def label(self) -> None:
         """Once the server answers: record what its identity stands for, for `cache list`."""
         status, setup = self._launch.record.status, self._cache.setup
         if setup.store.limit and (identity := self._cache.digest()):
-            names = status.name, status.profile or "", status.model or "", status.build or ""
+            server = "/".join(filter(None, (status.name, self._launch.profile.served_as)))
+            names = server, status.profile or "", status.model or "", status.build or ""
             with warning_only("The snapshots were not labelled"):
-                Labels(setup.store.root).put(Label(identity, *names, time.time()))
+                Labels(setup.store.root).put(Label(identity, *names, time.time(), self._cache.planned_digest()))
 
     def warm(self, bodies: Sequence[Body], progress: Progress) -> None:
         with self._reporting(bodies):

@@ -1,78 +1,43 @@
-"""The supervisor: keeps one llama-server up and warm, replaces it on request, and answers commands."""
+"""The supervisor's process: its signals, its commands and its gateway, around one model or several."""
 
 import logging
 import os
-import queue
 import signal
-import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict
 from typing import Any
 
 from llmhelper import logs
-from llmhelper.engine.setup import NO_ROOM
 from llmhelper.errors import LlmhelperError
 from llmhelper.progress import Progress, silent
-from llmhelper.prompts.bodies import Body
-from llmhelper.server.death import Death
-from llmhelper.shortage import raise_descriptor_limit, with_descriptors
-from llmhelper.status import SelfTest, Status
+from llmhelper.shortage import raise_descriptor_limit
+from llmhelper.status import Status
 from llmhelper.supervisor import control
 from llmhelper.supervisor.client import ended
 from llmhelper.supervisor.front import Front
 from llmhelper.supervisor.journal import Journal
-from llmhelper.supervisor.launch import Launch, code_fingerprint, unpacked
+from llmhelper.supervisor.launch import AnyLaunch, Launch, code_fingerprint, unpacked
 from llmhelper.supervisor.log_handler import JournalHandler
-from llmhelper.supervisor.monitor import Monitor
-from llmhelper.supervisor.patience import REPLACE_DRAIN_S, STOP_DRAIN_S
-from llmhelper.supervisor.run import Run
-from llmhelper.supervisor.self_test_run import SelfTestRun
+from llmhelper.supervisor.model_supervisor import ModelSupervisor
+from llmhelper.supervisor.monitor import Monitor, Monitors
+from llmhelper.supervisor.patience import STOP_DRAIN_S
+from llmhelper.supervisor.serving import Services, Serving
 from llmhelper.supervisor.status_store import StatusStore
-from llmhelper.telemetry.overview import overview_of
 from llmhelper.text import headline_of
-
-# This many deaths within this time are a crash loop.
-_MOST_DEATHS, _LOOP_WINDOW_S = 5, 600
-_FIRST_PAUSE_S = 0.5
-# After a death that is not the server's fault. A launch that has never been ready gets only a few more tries.
-_PASSING_PAUSE_S, _MOST_UNPROVEN_TRIES = 1, 3
-_RECENT_IN_STATUS = 20
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Stop:
-    drain_s: float
-
-
-@dataclass(frozen=True)
-class _Replace:
-    launch: Launch
-    drain_s: float
-
-
-@dataclass(frozen=True)
-class _Report:
-    run: Run
-    death: Death | None
-
-
 class Supervisor:
-    def __init__(self, launch: Launch, progress: Progress = silent) -> None:
-        self._watcher = progress
-        self._status_store, self._journal = StatusStore(launch.record, launch.folder), Journal(launch.folder)
-        self._log_handler = JournalHandler(self._journal)
-        self._monitor, self._front = Monitor(launch.folder), Front(raise_descriptor_limit())
-        # A SimpleQueue is safe to use in a signal handler.
-        self._events: queue.SimpleQueue[_Stop | _Replace | _Report] = queue.SimpleQueue()
-        self._launch, self._run = launch, self._new_run(launch)
-        self._last_good: Launch | None = None
-        self._deaths: list[float] = []
-        self._retry_at: float | None = None
-        self._stops = self._replacements = self._unready_tries = 0
-        self._refusal: LlmhelperError | None = None
-        """Why a switch failed, until the profile before it is back."""
+    def __init__(self, launch: AnyLaunch, progress: Progress = silent) -> None:
+        self._status_store, journal = StatusStore(launch.record, launch.folder), Journal(launch.folder)
+        self._log_handler, self._monitors = JournalHandler(journal), Monitors(lambda: self._serving.figures())
+        self._services = Services(self._status_store, journal, Front(raise_descriptor_limit()), self._monitors)
+        self._monitor = Monitor(launch.folder, self._monitors.meters)
+        self._serving = self._serving_for(launch, progress)
+        self._successor: AnyLaunch | None = None
+        """A launch of the other kind, which begins once this one's servers have ended."""
+        self._is_stopping = self._has_been_ready = False
 
     def run(self, on_ready: Callable[[Status], None] = lambda status: None) -> Status:
         """Returns once it has been stopped, or has given up. Call it from the main thread."""
@@ -82,199 +47,56 @@ class Supervisor:
             if hasattr(signal, name) and (name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN):
                 signal.signal(getattr(signal, name), lambda *_: self._ask_to_stop(STOP_DRAIN_S))
         self._status_store.post(control=control.serve(self._handle), code=code_fingerprint())
-        self._monitor.watch(lambda: self._run.load(), self._status_store.save)
-        failure = None
+        self._monitors.start(self._status_store.save)
+        failure, front = None, self._services.front
         try:
-            self._begin(self._launch)
-            while not isinstance(event := self._next_event(), _Stop):
-                if isinstance(event, _Replace):
-                    self._replace(event)
-                elif event.run.owns_status:
-                    self._on_report(event, on_ready)
-            self._run.owns_status = False
-            self._front.refuse("The server is stopping.")
-            self._run.retire(event.drain_s, lambda: self._stops > 1)
+            self._serve(on_ready)
         except LlmhelperError as error:
             failure = error
         finally:
-            self._front.refuse("The server has stopped. See `llmhelper status`.")
-            self._run.end()
-            self._front.close()
-            self._monitor.history.save()
+            front.refuse("The server has stopped. See `llmhelper status`.")
+            front.close()
         _log.info("%s", headline_of(failure.message) if failure else "stopped")
         self._status_store.post(status=ended(self._status(), failure), control=None)
         return self._status_store.record.status
 
-    def _next_event(self) -> _Stop | _Replace | _Report:
+    def _serving_for(self, launch: AnyLaunch, progress: Progress = silent, **facts: Any) -> Serving:
+        if isinstance(launch, Launch):
+            return ModelSupervisor(launch, self._services, self._monitor, progress, facts)
+        from llmhelper.supervisor.model_set import ModelSetSupervisor
+
+        return ModelSetSupervisor(launch, self._services, progress, facts)
+
+    def _serve(self, on_ready: Callable[[Status], None]) -> None:
+        """A switch between one model and several is undone too, if it fails."""
+
+        def note_ready() -> None:
+            is_first, self._has_been_ready = not self._has_been_ready, True
+            if is_first:
+                on_ready(self._status())
+
+        earlier, facts = None, dict[str, Any]()
         while True:
             try:
-                # Windows delivers no Ctrl-C during an endless wait.
-                return self._events.get(timeout=max(0, self._retry_at - time.monotonic()) if self._retry_at else 5)
-            except queue.Empty:
-                if self._retry_at:
-                    self._begin(self._launch, **self._facts())
-
-    def _facts(self) -> dict[str, Any]:
-        """What the status says of earlier servers, and the next one's should too."""
-        status = self._status_store.record.status
-        return {name: getattr(status, name) for name in ("restarts", "last_failure", "rolled_back_from")}
-
-    def _new_run(self, launch: Launch) -> Run:
-        return (SelfTestRun if launch.cache.needs_self_test else Run)(
-            launch,
-            self._status_store,
-            self._journal,
-            self._monitor,
-            self._front,
-            lambda run, death: self._events.put(_Report(run, death)),
-        )
-
-    def _announce(self, launch: Launch, **facts: Any) -> None:
-        """From here on, the record is that launch's, and the old run has no say in it."""
-        with self._status_store.lock:
-            self._run.owns_status, record = False, launch.record
-            status = replace(record.status, supervisor_pid=os.getpid(), **facts)
-            self._status_store.post(
-                request=record.request, host=record.host, port=record.port, inputs=record.inputs, status=status
-            )
-
-    def _begin(self, launch: Launch, **facts: Any) -> None:
-        logs.set_level(launch.log_level)
-        launch, obstacle = self._as_on_disk(launch)
-        warning = self._monitor.export(launch.profile, self._status)
-        this_time, obstacle = (launch, obstacle) if obstacle else _as_the_disk_allows(launch)
-        this_time = with_descriptors(
-            (this_time.warned(warning) if warning else this_time).with_own_port
-        ).with_key_copy()
-        with self._status_store.lock:
-            if self._replacements or self._stops:  # a newer request is in the queue
-                self._retry_at = None
-                return
-            self._announce(this_time, **facts)
-            earlier = self._run
-            self._launch, self._run, self._retry_at = launch, self._new_run(this_time), None
-        self._run.controller.inherit(earlier.controller)
-        launch.adopt_time_zone()
-        if obstacle:
-            self._events.put(_Report(self._run, obstacle))
-        else:
-            self._run.start(self._watcher)
-
-    def _as_on_disk(self, launch: Launch) -> tuple[Launch, Death | None]:
-        """The launch for the files as they are now; or else the same one, and why it cannot start."""
-
-        def progress(activity: str, fraction: float | None = None) -> None:
-            if self._stops or self._replacements:
-                raise LlmhelperError("Interrupted.")
-            self._status_store.progress(activity, fraction)
-
-        try:
-            current = launch.as_on_disk(progress)
-        except (LlmhelperError, OSError) as error:
-            _log.debug("The files on disk are not fit to start from.", exc_info=error)
-            return launch, Death(f"Could not start llama-server: {error}", is_passing=True)
-        if launch is self._last_good:
-            self._last_good = current
-        return current, None
-
-    def _replace(self, event: _Replace) -> None:
-        self._front.hold()
-        self._run.retire(event.drain_s, lambda: self._stops > 0)
-        with self._status_store.lock:
-            self._replacements -= 1
-        self._deaths, self._refusal, self._unready_tries = [], None, 0
-        self._front.pardon_requests()
-        self._begin(event.launch)
-
-    def _on_report(self, report: _Report, on_ready: Callable[[Status], None]) -> None:
-        if isinstance(report.run, SelfTestRun) and (verdict := report.run.conclude(report.death)):
-            self._on_tested(verdict)
-        elif report.death:
-            self._on_death(report.death)
-        else:
-            self._on_ready(on_ready)
-
-    def _on_tested(self, verdict: SelfTest) -> None:
-        """End the server that took the self-test, and start the one for the clients."""
-        try:
-            is_disks_fault = not (verdict.restores or self._launch.cache.has_room_for_self_test())
-            tested = self._launch if is_disks_fault else self._launch.with_self_test(verdict)
-        except LlmhelperError as error:
-            self._on_death(Death(f"{error.message} {error.remedy}"))
-            return
-        with self._status_store.lock:
-            if not self._replacements:
-                self._announce(tested, **self._facts())
-            self._run.owns_status = False
-        self._run.end()
-        self._last_good = tested if self._launch is self._last_good else self._last_good
-        self._begin(tested, **self._facts())
-
-    def _on_ready(self, on_ready: Callable[[Status], None]) -> None:
-        with self._status_store.lock:
-            if not self._run.owns_status:
-                return
-            self._run.is_ready, is_first, self._last_good = True, self._last_good is None, self._launch
-            self._unready_tries, self._refusal = 0, None
-            self._front.open(self._run.launch, self._run.controller.manager, self._run.weights)
-            self._status_store.update(state="ready", activity=None, activity_fraction=None)
-        if is_first:
-            self._watcher = silent
-            on_ready(self._status())
-
-    def _on_death(self, death: Death) -> None:
-        self._front.hold()
-        is_a_requests_doing = self._run.is_ready and self._front.suspects_a_request(death)
-        status = self._status_store.record.status
-        if not death.is_passing or death.cause != status.last_failure:
-            _log.info("%s", death.cause)
-        with self._status_store.lock:
-            if not self._replacements:
-                self._announce(self._launch, **self._facts() | {"last_failure": death.cause})
-            self._run.owns_status = False
-        if death.may_finish:
-            self._run.retire(REPLACE_DRAIN_S, lambda: self._stops > 0)
-        else:
-            self._run.end()
-        self._unready_tries += not self._run.is_ready
-        is_proven = self._launch is self._last_good and not self._refusal
-        if death.is_passing and (is_proven or self._unready_tries <= _MOST_UNPROVEN_TRIES):
-            pause = 0.01 if self._run.is_ready else _PASSING_PAUSE_S
-            self._retry_after(pause, activity=f"Waiting to start again. {headline_of(death.cause)}")
-        elif is_proven:
-            self._back_off(death, status, counts=not is_a_requests_doing or death.out_of_memory)
-        elif self._refusal:
-            raise death.as_error(f"{self._refusal.message}\nThe profile before it failed too: ")
-        elif self._last_good is None:
-            raise death.as_error()
-        else:
-            self._refusal = error = death.as_error(f"{status.profile!r} failed: ")
-            self._unready_tries = 0
-            _log.info("going back to %r", self._last_good.record.status.profile)
-            self._begin(self._last_good, rolled_back_from=status.profile, last_failure=error.message)
-
-    def _back_off(self, death: Death, status: Status, counts: bool) -> None:
-        """A request's crash does not count towards giving up, or five requests could end the service."""
-        now = time.monotonic()
-        self._deaths = [moment for moment in self._deaths if now - moment < _LOOP_WINDOW_S] + [now] * counts
-        if len(self._deaths) >= _MOST_DEATHS:
-            raise death.as_error(f"Gave up after {_MOST_DEATHS} failures in {_LOOP_WINDOW_S // 60} minutes. The last: ")
-        if death.out_of_memory:
-            self._launch = self._last_good = self._launch.with_less_cache()
-        pause = _FIRST_PAUSE_S * 2 ** max(0, len(self._deaths) - 1)
-        self._monitor.events["restart"] += 1
-        self._retry_after(pause, restarts=status.restarts + 1, activity=f"Restarting after {pause:g} s")
-
-    def _retry_after(self, pause_s: float, **changes: Any) -> None:
-        with self._status_store.lock:
-            if not self._replacements:
-                self._retry_at = time.monotonic() + pause_s
-                self._status_store.update(**changes)
+                self._serving.serve(note_ready, must_all_load=earlier is not None)
+                earlier, facts = self._serving.last_good or earlier, {}
+            except LlmhelperError as error:
+                if self._serving.last_good or not earlier:
+                    raise
+                failed = self._status_store.record.status.profile
+                facts = {"rolled_back_from": failed, "last_failure": f"{failed!r} failed: {error.message}"}
+                _log.info("going back to %r", earlier.record.status.profile)
+                self._successor, earlier = earlier, None
+            with self._status_store.lock:
+                if self._is_stopping or not self._successor:
+                    return
+                self._serving, self._successor = self._serving_for(self._successor, **facts), None
+            if self._is_stopping:  # a signal came meanwhile
+                self._serving.ask_to_stop(STOP_DRAIN_S)
 
     def _ask_to_stop(self, drain_s: float) -> None:
-        """A second request ends the wait for running ones."""
-        self._stops += 1
-        self._events.put(_Stop(drain_s))
+        self._is_stopping = True
+        self._serving.ask_to_stop(drain_s)
 
     def _handle(self, request: control.Json, progress: Progress) -> control.Json:
         match request["do"]:
@@ -283,67 +105,24 @@ class Supervisor:
             case "replace":
                 self._accept(unpacked(request["launch"]), request["drain_s"])
             case "record":
-                return {"recorded": {"body": self._front.record(request["timeout_s"])}}
+                return {"recorded": {"body": self._services.front.record(request["timeout_s"])}}
             case "overview":
-                overview = overview_of(self._monitor.history, request["span_s"], request["columns"])
+                overview = self._serving.overview(request.get("model"), request["span_s"], request["columns"])
                 return {"overview": asdict(overview)}
             case "warm" | "save" | "restore" | "identity" | "explain":
-                return self._tend(request, progress) or asdict(self._status())
-        return asdict(self._status())
+                return self._serving.tend(request, progress) or asdict(self._status(request.get("model")))
+        return asdict(self._status(request.get("model")))
 
-    def _accept(self, launch: Launch, drain_s: float) -> None:
+    def _accept(self, launch: AnyLaunch, drain_s: float) -> None:
         with self._status_store.lock:
-            if self._stops:
+            if self._is_stopping:
                 raise LlmhelperError("The server is being stopped.", "Run the command again.")
-            self._replacements += 1
-            self._announce(launch, activity="Stopping the server")
-            self._events.put(_Replace(launch, drain_s))
+            if not self._successor and self._serving.accepts(launch, drain_s):
+                return
+            if not self._successor:
+                self._serving.hand_over(drain_s)
+            self._successor = launch
+            self._status_store.announce(launch.record, activity="Stopping the server")
 
-    def _tend(self, request: control.Json, watcher: Progress) -> control.Json | None:
-        run = self._run
-        if not (run.is_ready and run.owns_status):
-            raise LlmhelperError("The server is not ready.", "See `llmhelper status`.")
-        controller, progress = run.controller, run.progress_to(watcher)
-        try:
-            match request["do"]:
-                case "warm":
-                    controller.warm([Body(**body) for body in request["bodies"]], progress)
-                case "save":
-                    return controller.save(request["name"], progress)
-                case "restore":
-                    return controller.restore(request["name"], progress)
-                case "identity":
-                    return controller.identity()
-                case "explain":
-                    return {"explanation": asdict(controller.explain(*request["chats"]))}
-            return None
-        finally:
-            with self._status_store.lock:
-                if run.owns_status:
-                    self._status_store.progress(None)
-
-    def _status(self) -> Status:
-        with self._status_store.lock:
-            status, run = self._status_store.record.status, self._run
-        recent, gateway = self._monitor.history.latest(_RECENT_IN_STATUS), self._front.status(run.controller.manager)
-        warnings = [*status.warnings, *(run.warnings if status.pid else []), *self._log_handler.recent_warnings]
-        status = replace(status, recent_requests=recent, gateway=gateway, warnings=list(dict.fromkeys(warnings)))
-        if not status.pid:
-            return status
-        return replace(
-            status,
-            reuse=run.ledger.totals,
-            load=run.load(),
-            alerts=self._monitor.alerts.firing,
-            read_tokens_per_second=run.ledger.read_speed(),
-        )
-
-
-def _as_the_disk_allows(launch: Launch) -> tuple[Launch, Death | None]:
-    """On a full disk the self-test is put off, and the server keeps its own cache meanwhile."""
-    if not launch.cache.needs_self_test or launch.cache.has_room_for_self_test():
-        return launch, None
-    try:
-        return launch.with_self_test(NO_ROOM), None
-    except LlmhelperError as error:
-        return launch, Death(error.message, is_passing=True)
+    def _status(self, model: str | None = None) -> Status:
+        return self._serving.status(model, self._log_handler.recent_warnings)

@@ -1,22 +1,32 @@
 """The gateway as the supervisor sees it. Until a profile asks for one, every method does nothing."""
 
-from typing import TYPE_CHECKING, Any
+import copy
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from llmhelper.errors import LlmhelperError
 from llmhelper.profile.arguments import number_after, value_of
+from llmhelper.profile.schema import Profile
 from llmhelper.server.death import Death
 from llmhelper.snapshots.loaded import LoadedWeights
 from llmhelper.snapshots.snapshot import Tier
 from llmhelper.status import GatewayStatus
-from llmhelper.supervisor.launch import Launch
+from llmhelper.supervisor.launch import AnyLaunch, Launch
 
 if TYPE_CHECKING:
     import asyncio
 
     from llmhelper.engine.managed.manager import CacheManager
+    from llmhelper.gateway.admission import Admission, Backend
     from llmhelper.gateway.listener import Listener
+    from llmhelper.gateway.router import Router
 
+_T = TypeVar("_T")
 _SERVERS_OWN_PING_S = 30
+
+
+def ping_s_of(profile: Profile) -> float:
+    return number_after(profile.all_args, "--sse-ping-interval", _SERVERS_OWN_PING_S)
 
 
 class Front:
@@ -24,17 +34,24 @@ class Front:
         """`descriptors` is the most files that this process may have open."""
         self._descriptors = descriptors
         self._listener: Listener | None = None
-        self._is_wanted = False
+        self._admission: Admission | None = None
+        self._is_wanted = self._is_of_one_model = False
+
+    def of_model(self, admission: "Admission") -> "Front":
+        """For one model of several. It leaves the port and the keys alone, and holds what it would refuse."""
+        front = copy.copy(self)
+        front._admission, front._is_of_one_model = admission, True
+        return front
 
     @property
     def requests_inside(self) -> int:
         """The requests that were let through to the server, or wait for one of its slots."""
-        return self._listener.admission.inside if self._listener else 0
+        return self._admission.inside if self._admission else 0
 
     @property
     def queued(self) -> int:
         """The requests that wait for a slot of a server which keeps its own cache."""
-        backend = self._listener and self._listener.admission.backend
+        backend = self._admission and self._admission.backend
         return backend.queue.waiting if backend and backend.queue else 0
 
     def loop(self) -> "asyncio.AbstractEventLoop":
@@ -42,44 +59,64 @@ class Front:
         assert self._listener is not None
         return self._listener.loop
 
-    def adopt(self, launch: Launch) -> None:
+    def on_loop(self, work: Callable[[], _T]) -> _T:
+        assert self._listener is not None
+        return self._listener.on_loop(work)
+
+    def adopt(self, launch: AnyLaunch) -> None:
         """Listen for this launch, or leave its port to its server. Raises OSError if the port is taken."""
         self._is_wanted = launch.profile.gateway
         if self._is_wanted and not self._listener:
             from llmhelper.gateway.listener import Listener
 
             self._listener = Listener()
-        if self._listener:
+            self._admission = self._listener.admission
+        if admission := self._admission:
+            admission.most_held, admission.hold_s = launch.patience.most_held, launch.patience.hold_s
+            admission.context = launch.longest_prompt
+        if self._listener and not self._is_of_one_model:
             from llmhelper.gateway.checks import Keys
             from llmhelper.gateway.connections import connection_cap
             from llmhelper.gateway.proxy import Rules
 
-            admission, patience = self._listener.admission, launch.patience
-            admission.most_held, admission.hold_s = patience.most_held, patience.hold_s
-            self._listener.acceptor.cap = connection_cap(self._descriptors, patience.most_held)
+            self._listener.acceptor.cap = connection_cap(self._descriptors, launch.patience.most_held)
             self._listener.proxy.rules = Rules(
                 Keys(launch.api_keys),
-                launch.cache.plan.longest_prompt,
+                launch.longest_prompt,
                 launch.api_prefix,
-                ping_s=number_after(launch.profile.all_args, "--sse-ping-interval", _SERVERS_OWN_PING_S),
+                ping_s=ping_s_of(launch.profile),
                 cors_origins=value_of(launch.profile.all_args, "--cors-origins") or "*",
             )
             self._listener.listen((launch.record.host, launch.record.port) if self._is_wanted else None)
 
+    def route_with(self, router: "Router | None", refusal: str | None = None) -> None:
+        """Have requests find their models by name. With None, they are held again, or else refused."""
+
+        def change(listener: "Listener") -> None:
+            earlier, listener.proxy.router = listener.proxy.router, router
+            if router:
+                listener.admission.close()
+            else:
+                listener.admission.set(None, refusal)
+            if earlier and earlier is not router:
+                earlier.close()
+
+        if listener := self._listener:
+            listener.on_loop(lambda: change(listener))
+
     def hold(self) -> None:
-        if self._listener:
-            self._listener.hold()
+        self._set(None)
 
     def suspects_a_request(self, death: Death) -> bool:
         """Tell the gateway of a death. Whether a request may have caused it, and so will not be sent again."""
-        if not (self._listener and death.is_crash):
+        if not (self._admission and death.is_crash):
             return False
         was_busy = self.requests_inside > 0
-        return self._listener.proxy.quarantine.note_crash(out_of_memory=death.out_of_memory) or was_busy
+        return self._admission.quarantine.note_crash(out_of_memory=death.out_of_memory) or was_busy
 
     def pardon_requests(self) -> None:
-        if self._listener:
-            self._listener.proxy.quarantine.pardon()
+        if self._admission:
+            self._admission.quarantine.pardon()
 
     def open(self, launch: Launch, manager: "CacheManager | None", weights: LoadedWeights) -> None:
         """Let requests through. After a switch to no gateway, those that are held or connected are still served."""
@@ -89,17 +126,18 @@ class Front:
 
             origin = launch.url.removesuffix(launch.api_prefix)
             queue = SlotQueue(launch.cache.plan.slots) if self._is_wanted and manager is None else None
-            self._listener.open(
-                Backend(origin, launch.api_prefix, manager, weights if self._is_wanted else None, queue)
-            )
+            self._set(Backend(origin, launch.api_prefix, manager, weights if self._is_wanted else None, queue))
 
     def refuse(self, why: str) -> None:
-        if self._listener:
-            self._listener.refuse(why)
+        self._set(None, None if self._is_of_one_model else why)
 
     def close(self) -> None:
         if self._listener:
             self._listener.close()
+
+    def _set(self, backend: "Backend | None", refusal: str | None = None) -> None:
+        if admission := self._admission:
+            self.on_loop(lambda: admission.set(backend, refusal))
 
     def record(self, timeout_s: float) -> dict[str, Any] | None:
         if not (self._listener and self._is_wanted):
@@ -114,13 +152,13 @@ class Front:
             taps.remove(recorder.see)
 
     def status(self, manager: "CacheManager | None") -> GatewayStatus | None:
-        if not (self._listener and self._is_wanted):
+        if not (self._admission and self._is_wanted):
             return None
         if manager is None:
-            return GatewayStatus(self._listener.admission.held)
+            return GatewayStatus(self._admission.held)
         in_memory = manager.tiers.memory.used
         return GatewayStatus(
-            held_requests=self._listener.admission.held,
+            held_requests=self._admission.held,
             steers=True,
             snapshots=len(manager.index.snapshots),
             memory_bytes=in_memory,

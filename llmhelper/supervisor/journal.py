@@ -1,6 +1,7 @@
 """One log for the server's lines and the supervisor's own, bounded in size."""
 
 import contextlib
+import copy
 import threading
 import time
 from collections import deque
@@ -16,14 +17,20 @@ _LONG_LINE = 200
 
 class Journal:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._lock = folder, threading.Lock()
+        self._folder, self._lock, self._lead = folder, threading.Lock(), ""
+
+    def of_model(self, name: str) -> "Journal":
+        """The same log, with a name before each line."""
+        journal = copy.copy(self)
+        journal._lead = f"[{name}] "
+        return journal
 
     def write(self, line: str) -> None:
         path = self._folder / _FILE
         # A full disk must not stall the server, which blocks if its output is not read.
         with self._lock, contextlib.suppress(OSError):
             with path.open("ab") as file:
-                file.write(line.encode(errors="replace"))
+                file.write((self._lead + line).encode(errors="replace"))
                 full = file.tell() > _ROTATE_AT
             if full:
                 path.replace(self._folder / _OLDER_FILE)

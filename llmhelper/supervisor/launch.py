@@ -20,9 +20,10 @@ from llmhelper.progress import Progress
 from llmhelper.prompts.bodies import Body
 from llmhelper.server.address import free_port, url_of
 from llmhelper.server.keys import api_keys
-from llmhelper.status import SelfTest
+from llmhelper.status import SelfTest, Status
 from llmhelper.supervisor.patience import Patience
 from llmhelper.supervisor.record import Record
+from llmhelper.swapping import ModelSpec, Needs
 
 _log = logging.getLogger(__name__)
 
@@ -55,6 +56,15 @@ class Launch:
         return self.profile.api_prefix
 
     @property
+    def longest_prompt(self) -> int:
+        return self.cache.plan.longest_prompt
+
+    @property
+    def model_mark(self) -> str:
+        """Tells its processes from those of the supervisor's other models."""
+        return self.folder.name if self.profile.served_as else ""
+
+    @property
     def key_copy(self) -> Path:
         return self.folder / "api-keys"
 
@@ -81,7 +91,9 @@ class Launch:
         return self._with_current_keys().api_key
 
     def _with_current_keys(self) -> "Launch":
-        """A server that is restarted gets the key file as it is then."""
+        """A server that is restarted gets the key file as it is then. Several models must all have the same keys."""
+        if self.profile.served_as:
+            return self
         try:
             return self.with_keys(api_keys(self.profile, self.environment))
         except LlmhelperError as error:
@@ -129,19 +141,78 @@ class Launch:
             return self
         return self.with_plan(self.cache.plan.with_half_the_cache())
 
+    def with_cache(self, mib: int) -> "Launch":
+        return self.with_plan(self.cache.plan.with_cache(mib, "its share of the memory left over"))
+
     def with_plan(self, plan: Plan) -> "Launch":
         status = replace(self.record.status, command=plan.command, memory=plan.memory)
         return replace(self, cache=replace(self.cache, plan=plan), record=replace(self.record, status=status))
 
 
-def packed(launch: Launch) -> str:
+@dataclass(frozen=True, eq=False)
+class PlannedModel:
+    """One of a set's models."""
+
+    profile: Profile = field(repr=False)
+    folder: Path
+    status: Status
+    launch: Launch | None = None
+    needs: Needs = field(default_factory=dict)
+    fingerprint: str = ""
+    """The same for two that differ only in their names' settings, or in their share of memory."""
+    problem: LlmhelperError | None = None
+    """Why it has no launch."""
+
+    @property
+    def name(self) -> str:
+        return self.profile.served_as
+
+    @property
+    def longest_prompt(self) -> int:
+        return self.launch.longest_prompt if self.launch else 0
+
+    def spec(self, restarts: int) -> ModelSpec:
+        problem, profile = self.problem.message if self.problem else None, self.profile
+        return ModelSpec(
+            self.name, self.needs, f"{self.fingerprint}/{restarts}", profile.keep, profile.idle, problem, self
+        )
+
+
+@dataclass(frozen=True)
+class SetLaunch:
+    """Of a profile whose models are loaded on demand."""
+
+    record: Record
+    folder: Path
+    patience: Patience
+    profile: Profile = field(repr=False)
+    models: tuple[PlannedModel, ...]
+    capacity: Needs
+    api_keys: tuple[str, ...] = field(repr=False)
+    log_level: int
+    is_restart: bool = False
+    """Otherwise the models that have not changed go on running."""
+
+    @property
+    def api_prefix(self) -> str:
+        return self.models[0].profile.api_prefix
+
+    @property
+    def longest_prompt(self) -> int:
+        return max(each.longest_prompt for each in self.models)
+
+
+AnyLaunch = Launch | SetLaunch
+
+
+def packed(launch: AnyLaunch) -> str:
     return base64.b64encode(pickle.dumps(launch)).decode()
 
 
-def unpacked(text: str) -> Launch:
+def unpacked(text: str) -> AnyLaunch:
     """Only for what came with the control channel's token."""
     launch = pickle.loads(base64.b64decode(text))
-    assert isinstance(launch, Launch)
+    assert isinstance(launch, AnyLaunch)
     return launch
 
 

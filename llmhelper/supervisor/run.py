@@ -49,7 +49,7 @@ _log = logging.getLogger(__name__)
 
 
 class Run:
-    """Call `start` from the main thread. Then `report` gets None when it is ready, or how it died."""
+    """Call `start` from a thread that outlasts the server. Then `report` gets None when it is ready, or how it died."""
 
     _grace_s = SERVER_GRACE_S
 
@@ -79,7 +79,8 @@ class Run:
     def start(self, watcher: Progress) -> None:
         launch, record = self.launch, self._status_store.record
         assert record.supervisor is not None
-        _log.info("starting profile %r at %s", record.status.profile, launch.url)
+        subject = "model" if launch.profile.served_as else "profile"
+        _log.info("starting %s %r at %s", subject, launch.profile.served_as or record.status.profile, launch.url)
         watcher("Loading the model")
         try:
             self._front.adopt(launch)
@@ -88,8 +89,9 @@ class Run:
             for leftover in private_folder(launch.cache.exchange).glob("*.transit"):
                 leftover.unlink(missing_ok=True)
             if launch.profile.api_key_file:
+                private_folder(launch.folder)
                 write_key_copy(launch.key_copy, launch.api_keys)
-            kills_before, environment = oom_kills(), launch.environment | mark_of(record.supervisor)
+            kills_before, environment = oom_kills(), launch.environment | mark_of(record.supervisor, launch.model_mark)
             server = spawn_server(launch.cache.plan.command, environment, launch.working_folder)
         except (OSError, LlmhelperError) as error:
             _log.debug("llama-server did not start.", exc_info=error)
@@ -147,7 +149,7 @@ class Run:
         grace_s = 0 if self._cause or self._is_stopped() else self._grace_s
         if self._process:
             self._process.end(grace_s)
-        for stray in marked_by(self._status_store.record.supervisor):
+        for stray in marked_by(self._status_store.record.supervisor, self.launch.model_mark):
             stray.end(grace_s)
         self._blank_keys()
         self.controller.after_server(self._status_store.progress)

@@ -10,17 +10,17 @@ from pathlib import Path
 from llmhelper.errors import LlmhelperError
 from llmhelper.files import open_private_log
 from llmhelper.server.process import ProcessId, detached
-from llmhelper.supervisor.launch import Launch
+from llmhelper.supervisor.launch import AnyLaunch
 
 
-def registered(launch: Launch, supervisor_pid: int) -> Launch:
+def registered(launch: AnyLaunch, supervisor_pid: int) -> AnyLaunch:
     """From here on, other commands see this server as starting."""
     record = replace(launch.record, supervisor=ProcessId.of(supervisor_pid))
     record.save(launch.folder)
     return replace(launch, record=record)
 
 
-def spawn_supervisor(folder: Path, launching: AbstractContextManager[Launch]) -> None:
+def spawn_supervisor(folder: Path, launching: AbstractContextManager[AnyLaunch]) -> None:
     """The child loads its code while the launch is made, and starts nothing until it is on record."""
     crash_log = folder / "supervisor.log"
     with open_private_log(crash_log) as output:

@@ -14,7 +14,8 @@ from llmhelper.supervisor.record import Record
 
 
 class StatusStore:
-    def __init__(self, record: Record, folder: Path) -> None:
+    def __init__(self, record: Record, folder: Path | None = None) -> None:
+        """With no folder it is of one model of several, and stays in memory."""
         self.record, self._folder = record, folder
         self.lock = threading.RLock()
         self._told, self._is_saved = "", True
@@ -23,13 +24,19 @@ class StatusStore:
         with self.lock:
             self.record = replace(self.record, **changes)
             self._is_saved = False
-            self.save()
-            self._tell_systemd(self.record.status)
+            if self._folder:
+                self.save()
+                self._tell_systemd(self.record.status)
+
+    def announce(self, record: Record, **facts: Any) -> None:
+        """From here on, the record is that of a new launch."""
+        status = replace(record.status, supervisor_pid=os.getpid(), **facts)
+        self.post(request=record.request, host=record.host, port=record.port, inputs=record.inputs, status=status)
 
     def save(self) -> None:
         """Write the record, unless the disk has it already."""
         with self.lock, warning_only("The server's state was not saved"):
-            if not self._is_saved:
+            if self._folder and not self._is_saved:
                 self.record.save(self._folder)
                 self._is_saved = True
 

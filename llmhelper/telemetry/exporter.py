@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, get_args
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 from prometheus_client import CollectorRegistry, make_wsgi_app
@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from llmhelper.server.bounded import BoundedServer
-from llmhelper.status import Status
+from llmhelper.status import ModelState, ModelStatus, Status
 from llmhelper.telemetry.alerts import RULES
 from llmhelper.telemetry.tally import FIRST_TOKEN_BOUNDS, Tally
 from llmhelper.text import printable
@@ -31,6 +31,8 @@ class Figures:
     traffic: Tally
     events: Counter[str]
     """Both since the supervisor began, so that no counter falls at a restart of the server."""
+    model: ModelStatus | None = None
+    """Where models are loaded on demand, the one that these are of."""
 
 
 class _QuietHandler(WSGIRequestHandler):
@@ -47,7 +49,7 @@ class _MetricsServer(BoundedServer, WSGIServer):
 class Exporter(Collector):
     """Raises OSError if it cannot listen."""
 
-    def __init__(self, host: str, port: int, figures: Callable[[], Figures]) -> None:
+    def __init__(self, host: str, port: int, figures: Callable[[], list[Figures]]) -> None:
         self.address, self._figures = (host, port), figures
         registry = CollectorRegistry()
         registry.register(self)
@@ -60,19 +62,34 @@ class Exporter(Collector):
         self._server.server_close()
 
     def collect(self) -> Iterator[Metric]:
-        figures = self._figures()
-        metrics = _Metrics(figures.status.name)
-        yield from metrics.of_traffic(figures.traffic, figures.events)
-        yield from metrics.of_status(figures.status)
-        if figures.status.load:
-            yield from metrics.of_load(figures.status.load)
+        families: dict[str, Metric] = {}
+        for family in (family for each in self._figures() for family in _Metrics(each).all()):
+            if families.setdefault(family.name, family) is not family:
+                families[family.name].samples += family.samples
+        yield from families.values()
 
 
 class _Metrics:
     """A value that is unknown has no sample."""
 
-    def __init__(self, server: str) -> None:
-        self._server = server
+    def __init__(self, figures: Figures) -> None:
+        self._figures = figures
+        self._labels = {"server": figures.status.name} | ({"model_name": figures.model.name} if figures.model else {})
+
+    def all(self) -> Iterator[Metric]:
+        figures = self._figures
+        yield from self.of_traffic(figures.traffic, figures.events)
+        yield from self.of_status(figures.status)
+        if figures.status.load:
+            yield from self.of_load(figures.status.load)
+        if figures.model:
+            yield from self.of_model(figures.model)
+
+    def of_model(self, model: ModelStatus) -> Iterator[Metric]:
+        states = {(state,): state == model.state for state in get_args(ModelState) if state != "stopped"}
+        yield self._gauge("model_state", "1 for the state that a model is in.", states, "state")
+        yield self._gauge("model_waiting_requests", "Requests that wait for it to be loaded.", model.waiting_requests)
+        yield self._counter("model_loads", "The times that it was loaded.", model.loads)
 
     def of_traffic(self, traffic: Tally, events: Counter[str]) -> Iterator[Metric]:
         hits = traffic.requests - traffic.misses - traffic.unknown
@@ -84,17 +101,20 @@ class _Metrics:
         yield self._counter("restarts", "Restarts after a crash or a hang.", events["restart"])
         warmups = {(result,): events[result] for result in ("warm", "not_warm")}
         yield self._counter("warmups", "Prefixes that were warmed and then measured.", warmups, "result")
-        histogram = HistogramMetricFamily("llmhelper_first_token_seconds", "Time to first token.", labels=["server"])
+        histogram = HistogramMetricFamily(
+            "llmhelper_first_token_seconds", "Time to first token.", labels=[*self._labels]
+        )
         bounds = [*map(floatToGoString, FIRST_TOKEN_BOUNDS), "+Inf"]
         buckets = list(zip(bounds, accumulate(traffic.first_tokens), strict=True))
-        histogram.add_metric([self._server], buckets, traffic.first_token_s)
+        histogram.add_metric([*self._labels.values()], buckets, traffic.first_token_s)
         yield histogram
 
     def of_status(self, status: Status) -> Iterator[Metric]:
         about = (status.profile or "", status.model or "", status.model_kind or "", status.build or "")
         yield self._gauge("info", "What runs.", {about: 1}, "profile", "model", "kind", "build")
-        yield self._gauge("ready", "1 while the server takes requests.", status.state == "ready")
-        yield self._gauge("warm", "1 while every prefix is warm, as measured.", status.warm)
+        is_on_call = self._figures.model is not None and status.state != "failed" and not status.pid
+        yield self._gauge("ready", "1 while the server takes requests.", status.state == "ready" or is_on_call)
+        yield self._gauge("warm", "1 while every prefix is warm, as measured.", None if is_on_call else status.warm)
         warm = sum(prefix.warm for prefix in status.prefixes)
         prefixes = {("warm",): warm, ("not_warm",): len(status.prefixes) - warm}
         yield self._gauge("prefixes", "Prefixes, by their last measurement.", prefixes, "state")
@@ -125,13 +145,13 @@ class _Metrics:
             yield self._gauge(name, text, values, "gpu", "name")
 
     def _counter(self, name: str, text: str, values: Values | float | None, *labels: str) -> Metric:
-        return self._filled(CounterMetricFamily(f"llmhelper_{name}", text, labels=["server", *labels]), values)
+        return self._filled(CounterMetricFamily(f"llmhelper_{name}", text, labels=[*self._labels, *labels]), values)
 
     def _gauge(self, name: str, text: str, values: Values | float | None, *labels: str) -> Metric:
-        return self._filled(GaugeMetricFamily(f"llmhelper_{name}", text, labels=["server", *labels]), values)
+        return self._filled(GaugeMetricFamily(f"llmhelper_{name}", text, labels=[*self._labels, *labels]), values)
 
     def _filled(self, family: CounterMetricFamily | GaugeMetricFamily, values: Values | float | None) -> Metric:
         for labels, value in (values if isinstance(values, Mapping) else {(): values}).items():
             if value is not None:
-                family.add_metric([self._server, *map(printable, labels)], float(value))
+                family.add_metric([*self._labels.values(), *map(printable, labels)], float(value))
         return family

@@ -81,7 +81,7 @@ SCENARIOS = {
 @pytest.fixture(scope="module")
 def exporter():
     current = [Figures(Status("default"), History(Path("nowhere")).since_start, Counter())]
-    exporter = Exporter("127.0.0.1", free_port(), lambda: current[0])
+    exporter = Exporter("127.0.0.1", free_port(), lambda: current)
 
     def samples(figures):
         current[0] = figures

@@ -151,3 +151,13 @@ def test_snapshot(snap_compare, server, monkeypatch, size, mood):
 
 def test_the_panel_needs_a_terminal(offline_workspace):
     assert "needs a terminal" in offline_workspace.run("panel", expect=2).stderr
+
+
+async def test_an_operator_goes_through_several_models(workspace, server, model):
+    models = {"[bold]coder": model("attention"), "spare": model("hybrid")}
+    workspace.run("start", workspace.write("several.yaml", workspace.defaults | {"models": models}))
+
+    async with Panel(server).run_test(size=SIZES[1]) as pilot:
+        await shown(pilot, "1 of 2 models loaded", "▸ [bold]coder", "unloaded", "m model")
+        await pilot.press("m")
+        await shown(pilot, "▸ spare", "spare · hybrid", "No server is up.")

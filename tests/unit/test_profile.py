@@ -37,6 +37,15 @@ def load(tmp_path_factory):
         ("context: '1.5K'", 1536),
         ("context: auto", None),
         ("context:", None),
+        ("context: 0", 0),
+        ("threads: -1", -1),
+        ("slots: -1", None),
+        ("idle: 15m", 900),
+        ("idle: never", None),
+        (
+            "args: |\n  # the sampler's\n  --temp 0 \\  # or 1\n  --alias a#1 # --jinja",
+            ("--temp", "0", "--alias", "a#1"),
+        ),
         ("port: 08080", 8080),
         ("cache_ram: 12GiB", 12288),
         ("cache_ram: 1.5 g", 1536),
@@ -177,7 +186,8 @@ def test_the_profiles_commands(offline_workspace):
     assert "exists already" in run("profiles", "new", "demo", expect=2).stderr
     assert "is not a file" in run("profiles", "check", "demo", expect=2).stderr
     assert "Did you mean `demo`?" in run("start", "dmeo", expect=2).stderr
-    assert "not a profile" in run("start", "model.gguf", expect=2).stderr
+    assert "not a profile" in run("profiles", "check", "model.gguf", expect=2).stderr
+    assert "model.gguf is not a file" in run("start", "model.gguf", expect=2).stderr
 
 
 def test_what_show_prints_is_the_same_profile(offline_workspace):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -32,6 +33,8 @@ from llmhelper.snapshots.tiers import Tiers
 from llmhelper.snapshots.transfer import SlotTransfer
 from llmhelper.telemetry.ledger import Ledger
 from llmhelper.units import MIB
+
+_SHRINKING_S = 60
 
 _log = logging.getLogger(__name__)
 
@@ -139,6 +142,19 @@ class CacheManager:
 
         missing, written_today = self.executor.with_files(check)
         self.executor.with_index(forget)
+
+    def shrink_memory(self, mib: int) -> bool:
+        """Lower the memory tier's limit. Returns whether what lay beyond it has left in good time."""
+
+        def lower(index: SnapshotIndex) -> None:
+            index.limits = replace(index.limits, memory=mib * MIB)
+            self.tiers.memory.limit = index.limits.memory
+
+        self.executor.with_index(lower)
+        deadline = time.monotonic() + _SHRINKING_S
+        while self.tiers.memory.used > mib * MIB and time.monotonic() < deadline and not self.executor.is_closed:
+            time.sleep(0.02)
+        return self.tiers.memory.used <= mib * MIB
 
     def close(self, progress: Progress) -> None:
         """Once the server has ended: write to disk what is not there yet. What a full disk does not take stays."""

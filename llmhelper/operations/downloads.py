@@ -1,0 +1,84 @@
+"""List and remove the models that llmhelper has downloaded."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from llmhelper.errors import BadInputError, LlmhelperError
+from llmhelper.files import read_json
+from llmhelper.home import Home
+from llmhelper.models import hub
+from llmhelper.models.locate import DEMO_MODEL, DEMO_SOURCES
+from llmhelper.models.shards import shards_of
+from llmhelper.profile.values import suggestion
+from llmhelper.supervisor.client import all_servers
+
+
+@dataclass(frozen=True)
+class Download:
+    name: str
+    """As a profile has it."""
+    files: list[str]
+    """With any projector or draft that was fetched for it."""
+    size_bytes: int
+    downloaded_at: str
+    used_by: list[str]
+    """The running servers whose profiles have it, loaded or not."""
+
+
+@dataclass(frozen=True)
+class RemovedDownloads:
+    removed: list[Download]
+    freed_bytes: int
+
+
+def list_downloads(home: Home) -> list[Download]:
+    statuses = [status for each in all_servers(home) if (status := each.status()).running]
+    words = {each.name: {word for model in each.models for word in model.command} for each in statuses}
+    downloads = []
+    for name, receipts in sorted(_receipts(home).items()):
+        paths = [Path(path) for each in receipts if (path := (read_json(each) or {}).get("path"))]
+        files = [file for path in paths for file in shards_of(path)]
+        files += hub.cached_files(home, DEMO_MODEL.repo, DEMO_SOURCES) if name == str(DEMO_MODEL) else []
+        if present := list(dict.fromkeys(filter(Path.is_file, files))):
+            moment = datetime.fromtimestamp(min(each.stat().st_mtime for each in receipts), UTC)
+            users = [server for server, its in words.items() if its.intersection(map(str, present))]
+            size = sum(each.stat().st_size for each in present)
+            downloads.append(Download(name, list(map(str, present)), size, moment.isoformat(timespec="seconds"), users))
+    return downloads
+
+
+def remove_downloads(home: Home, names: Sequence[str]) -> RemovedDownloads:
+    """A file that another name stands for too stays. Nothing is removed if any of them is in use."""
+    downloads = list_downloads(home)
+    doomed = [_named(downloads, name) for name in dict.fromkeys(names)]
+    if used := next((each for each in doomed if each.used_by), None):
+        raise LlmhelperError(f"The server {used.used_by[0]!r} uses {used.name}.", "Stop it, or switch it, first.")
+    kept, freed = {file for each in downloads if each not in doomed for file in each.files}, 0
+    for download in doomed:
+        for receipt in _receipts(home).get(download.name, []):
+            receipt.unlink(missing_ok=True)
+        freed += sum(hub.delete(Path(file)) for file in download.files if file not in kept)
+    return RemovedDownloads(doomed, freed)
+
+
+def _receipts(home: Home) -> dict[str, list[Path]]:
+    """A companion's receipt has its model's name, a space and a word."""
+    by_name = defaultdict[str, list[Path]](list)
+    for receipt in home.models.glob("receipts/*.json"):
+        if isinstance(name := (read_json(receipt) or {}).get("model"), str):
+            by_name[name if name.endswith(".gguf") else name.rsplit(" ", 1)[0]].append(receipt)
+    return by_name
+
+
+def _named(downloads: list[Download], written: str) -> Download:
+    by_name = {each.name.lower(): each for each in downloads}
+    if found := by_name.get(f"hf:{written.strip().lower().removeprefix('hf:')}"):
+        return found
+    close = suggestion(written, by_name)
+    raise BadInputError(
+        f"{written!r:.100} has not been downloaded.",
+        f"Did you mean `{by_name[close].name}`?" if close else "`llmhelper models list` shows what has.",
+    )

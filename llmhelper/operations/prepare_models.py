@@ -1,0 +1,104 @@
+"""The same as `prepare`, for a profile whose models are loaded on demand."""
+
+from dataclasses import asdict, replace
+from functools import partial
+
+from llmhelper.digests import digest_of
+from llmhelper.home import Home
+from llmhelper.models.locate import model_if_here
+from llmhelper.operations.prepare import Inputs, Prepared, Supplies, folder_of, make_launch, prepare, supply
+from llmhelper.operations.room import measure_room
+from llmhelper.plan.joint import Candidate, JointPlan, plan_together
+from llmhelper.plan.plan import Plan
+from llmhelper.plan.room import Room
+from llmhelper.profile.problems import Problems
+from llmhelper.profile.schema import SERVER_KEYS, Settings
+from llmhelper.progress import Progress, silent
+from llmhelper.status import ModelStatus, Status
+from llmhelper.supervisor.client import ManagedServer
+from llmhelper.supervisor.launch import Launch, PlannedModel, SetLaunch
+from llmhelper.supervisor.record import Request
+
+# A change of these needs no new llama-server.
+_NOT_THE_SERVERS = (SERVER_KEYS | {"idle", "defaults", "overrides"}) - {"api_key_file", "cache_sharing"}
+
+
+def supply_models(home: Home, inputs: Inputs, progress: Progress) -> list[Supplies]:
+    """A mistyped path in one should not cost another's download."""
+    problems, supplies = Problems(), []
+    for each in inputs.models:
+        with problems.noted():
+            model_if_here(home, each.profile)
+    problems.raise_any()
+    for each in inputs.models:
+        with problems.noted():
+            supplies.append(supply(home, each, progress))
+    for profile in (each.inputs.profile for each in supplies):
+        if profile.api_prefix != supplies[0].inputs.profile.api_prefix:
+            problems.add(profile.error("args", "the models differ in --api-prefix.", "Give it once, at the top level."))
+    problems.raise_any()
+    return supplies
+
+
+def prepare_models(
+    server: ManagedServer, supplies: list[Supplies], progress: Progress
+) -> tuple[dict[str, Prepared], JointPlan]:
+    """Those that fit, by name."""
+
+    def plan_in(of_model: Supplies, room: Room) -> Plan:
+        return prepare(server, of_model, silent, room=room).plan
+
+    progress("Planning memory")
+    host, candidates = None, []
+    for each in supplies:
+        room = measure_room(server, each.build, each.devices)
+        host = host or room.host  # one reading for all, since it changes from moment to moment
+        candidates.append(Candidate(each.inputs.profile, replace(room, host=host), partial(plan_in, each)))
+    joint = plan_together(candidates, supplies[0].inputs.profile.max_loaded)
+    return {
+        name: Prepared(each.inputs, each.build, each.demand.model, joint.shares[name].plan, each.environment)
+        for each in supplies
+        if (name := each.inputs.profile.served_as) in joint.shares
+    }, joint
+
+
+def make_set_launch(
+    server: ManagedServer, request: Request, inputs: Inputs, supplies: list[Supplies], progress: Progress
+) -> SetLaunch:
+    (prepared, joint), models = prepare_models(server, supplies, progress), []
+    for profile in (each.inputs.profile for each in supplies):
+        folder, name = folder_of(server, profile), profile.served_as
+        if share := joint.shares.get(name):
+            launch = make_launch(server, request, prepared[name], progress, share.room)
+            models.append(
+                PlannedModel(profile, folder, launch.record.status, launch, share.needs, _fingerprint(launch))
+            )
+        else:
+            status = Status(server.name, model=str(profile.model), needs_key=bool(inputs.api_keys))
+            models.append(PlannedModel(profile, folder, status, problem=joint.refusals[name]))
+    first = next(each.launch for each in models if each.launch)
+    status = replace(
+        first.record.status,
+        profile_path=str(inputs.profile.path),
+        memory=joint.memory,
+        model_name=models[0].name,
+        models=[ModelStatus.of(each.name, each.status, state="unloaded") for each in models],
+        warnings=[
+            f"{each.name}: {it}"
+            for each in models[1:]
+            for it in each.status.warnings
+            if it not in models[0].status.warnings
+        ],
+    )
+    record = replace(first.record, status=status, inputs=inputs.digests)
+    profile = models[0].profile.model_copy(update={"path": inputs.profile.path, "models": inputs.profile.models})
+    return SetLaunch(
+        record, server.folder, first.patience, profile, tuple(models), joint.capacity, inputs.api_keys, first.log_level
+    )
+
+
+def _fingerprint(launch: Launch) -> str:
+    profile, identity = launch.profile, launch.cache.identity
+    settings = {key: str(getattr(profile, key)) for key in Settings.model_fields if key not in _NOT_THE_SERVERS}
+    files = [identity.self_test_key if identity else "", launch.cache.plan.command[0], str(launch.working_folder)]
+    return digest_of([settings, files, [asdict(each) for each in launch.bodies], launch.api_keys])

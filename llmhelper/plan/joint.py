@@ -1,0 +1,141 @@
+"""One memory plan for several models, which come and go. Each has a fixed share, so any that fit can run together."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from llmhelper.errors import LlmhelperError
+from llmhelper.plan.demand import HOST
+from llmhelper.plan.memory import SUPERVISOR_MIB
+from llmhelper.plan.offload import gpu_headroom
+from llmhelper.plan.plan import Plan
+from llmhelper.plan.room import Room
+from llmhelper.profile.schema import Profile
+from llmhelper.status import GpuBudget, MemoryBudget
+from llmhelper.swapping import Needs, fit_within, total_of
+from llmhelper.units import MIB
+
+
+@dataclass(frozen=True)
+class Candidate:
+    profile: Profile
+    room: Room
+    """As its own build sees the host, with none of these models in it."""
+    plan_in: Callable[[Room], Plan]
+
+
+@dataclass(frozen=True)
+class Share:
+    plan: Plan
+    needs: Needs
+    room: Room
+    """Just what it needs, for planning it again when its files change."""
+
+
+@dataclass(frozen=True)
+class JointPlan:
+    shares: dict[str, Share]
+    refusals: dict[str, LlmhelperError]
+    """Of the models that do not fit."""
+    capacity: Needs
+    memory: MemoryBudget
+    """The first model's parts, with the most that the others can add."""
+
+
+def needs_of(memory: MemoryBudget) -> Needs:
+    return {HOST: memory.peak_host_mib - SUPERVISOR_MIB} | {gpu.card: gpu.peak_mib for gpu in memory.gpus}
+
+
+def plan_together(candidates: Sequence[Candidate], max_loaded: int | None) -> JointPlan:
+    """Raises LlmhelperError if a kept model does not fit, or none does."""
+    alone, least, refusals = dict[str, Plan](), dict[str, Needs](), dict[str, LlmhelperError]()
+    kept = list[str]()
+    for each in sorted(candidates, key=lambda it: not it.profile.keep):
+        name = each.profile.served_as
+        try:
+            alone[name] = plan = each.plan_in(_beside(each.room, total_of(least[it] for it in kept)))
+        except LlmhelperError as refusal:
+            if each.profile.keep or refusal.exit_status != 1:
+                raise
+            refusals[name] = refusal
+            continue
+        least[name] = needs_of(_with_extra_cache(each.profile, plan, 0).memory)
+        kept += [name] * each.profile.keep
+    if not alone:
+        raise next(iter(refusals.values()))
+    capacity, fitting = _capacity(candidates, alone), [each for each in candidates if each.profile.served_as in alone]
+    companies = [_fullest_company(name, kept, least, capacity, max_loaded) for name in alone if name not in kept]
+    companies = companies or [kept]
+    spare = [max(0, capacity[HOST] - sum(least[it][HOST] for it in each)) // len(each) for each in companies]
+    shares = {}
+    for each in fitting:
+        name = each.profile.served_as
+        extra = min(mib for mib, company in zip(spare, companies, strict=True) if name in kept or name == company[0])
+        plan = _with_extra_cache(each.profile, alone[name], extra)
+        needs = needs_of(plan.memory)
+        shares[name] = Share(plan, needs, _just_for(needs, each.room, capacity))
+    whole = _whole(shares, max(map(len, companies)), capacity)
+    return JointPlan(_clamped(shares, kept, capacity), refusals, capacity, whole)
+
+
+def _beside(room: Room, others: Needs) -> Room:
+    taken = {gpu: min(gpu.free, others.get(gpu.card, 0) * MIB) for gpu in room.gpus}
+    gpus = tuple(replace(gpu, free=gpu.free - size, other_models=size) for gpu, size in taken.items())
+    return replace(room, gpus=gpus, other_models_mib=others.get(HOST, 0))
+
+
+def _just_for(needs: Needs, room: Room, capacity: Needs) -> Room:
+    return _beside(room, {pool: max(0, size - needs.get(pool, 0)) for pool, size in capacity.items()})
+
+
+def _with_extra_cache(profile: Profile, plan: Plan, extra_mib: int) -> Plan:
+    """Its cache holds one full chat and this much more, if it had that when it was planned alone."""
+    memory = plan.memory
+    cache = memory.cache_ram_mib if profile.cache_ram is not None else memory.entry_mib + extra_mib
+    plan = plan.with_cache(min(cache, memory.cache_ram_mib), "its share of the memory left over")
+    return replace(plan, memory=replace(plan.memory, other_models_mib=0))
+
+
+def _capacity(candidates: Sequence[Candidate], plans: dict[str, Plan]) -> Needs:
+    host = min(each.memory.budget_mib - each.memory.headroom_mib for each in plans.values()) - SUPERVISOR_MIB
+    gpus = sorted((gpu for each in candidates for gpu in each.room.gpus), key=lambda gpu: -gpu.free)
+    return {HOST: host} | {gpu.card: max(0, gpu.free - gpu_headroom(gpu)) // MIB for gpu in gpus}
+
+
+def _fullest_company(
+    name: str, kept: list[str], least: dict[str, Needs], capacity: Needs, max_loaded: int | None
+) -> list[str]:
+    """A model, and the most that may be loaded with it. They may not all fit at once, which is the safe side."""
+    company = [name, *kept]
+    others = [
+        it for it in least if it not in company and fit_within((least[each] for each in (*company, it)), capacity)
+    ]
+    return (company + sorted(others, key=lambda it: -least[it][HOST]))[: max_loaded or None]
+
+
+def _clamped(shares: dict[str, Share], kept: list[str], capacity: Needs) -> dict[str, Share]:
+    """A `cache_ram` that is too large is obeyed, with a warning. Such a model counts as taking all that is left."""
+    left, clamped = dict(capacity), dict(shares)
+    for name in sorted(shares, key=lambda it: it not in kept):
+        needs = {pool: min(size, left.get(pool, size)) for pool, size in shares[name].needs.items()}
+        clamped[name] = replace(shares[name], needs=needs)
+        left = {pool: size - needs.get(pool, 0) * (name in kept) for pool, size in left.items()}
+    return clamped
+
+
+def _whole(shares: dict[str, Share], most: int, capacity: Needs) -> MemoryBudget:
+    """`most` is the number of models that may be loaded at once."""
+    first = next(iter(shares.values()))
+
+    def others_in(pool: str) -> int:
+        sizes = sorted((each.needs.get(pool, 0) for each in shares.values()), reverse=True)
+        peak = sum(sizes[:most])
+        return max(0, max(sizes[0], min(peak, capacity.get(pool, peak))) - first.needs.get(pool, 0))
+
+    gpus: dict[str, GpuBudget] = {}
+    for share in shares.values():
+        for gpu in share.plan.memory.gpus:
+            own = gpu if share is first else replace(gpu, layers=0, weights_mib=0, kv_mib=0, buffers_mib=0)
+            budget = capacity.get(gpu.card, gpu.budget_mib - gpu.headroom_mib) + gpu.headroom_mib
+            gpus.setdefault(gpu.card, replace(own, budget_mib=budget, other_models_mib=others_in(gpu.card)))
+    memory, others = first.plan.memory, others_in(HOST)
+    return replace(memory, other_models_mib=others, peak_host_mib=memory.peak_host_mib + others, gpus=[*gpus.values()])

@@ -1,0 +1,67 @@
+"""The names by which clients ask for a model, and what a name does to their requests."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from llmhelper.digests import digest_of
+
+LONGEST_NAME = 200
+
+
+@dataclass(frozen=True)
+class ModelName:
+    name: str
+    server: str
+    """The name of the model whose llama-server answers: its own, or that of its `same_as`."""
+    aliases: tuple[str, ...] = ()
+    """A `*` in one stands for any text."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def edits_requests(self) -> bool:
+        return bool(self.defaults or self.overrides)
+
+    @property
+    def exact_names(self) -> list[str]:
+        return [self.name, *(each for each in self.aliases if "*" not in each)]
+
+    def applied_to(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        return merged(merged(self.defaults, request, null_removes=False), self.overrides, null_removes=True)
+
+
+def merged(under: Mapping[str, Any], over: Mapping[str, Any], *, null_removes: bool) -> dict[str, Any]:
+    """Objects are merged key by key. A null either removes a key, or counts as no value."""
+    result = dict(under)
+    for key, value in over.items():
+        if isinstance(value, dict) and isinstance(result.get(key), dict):
+            result[key] = merged(result[key], value, null_removes=null_removes)
+        elif value is None and null_removes:
+            result.pop(key, None)
+        elif value is not None or key not in result:
+            result[key] = value
+    return result
+
+
+def find_name(names: Iterable[ModelName], asked: str) -> ModelName | None:
+    """An exact name or alias; failing that, one in another case; failing that, the longest pattern that matches."""
+    listed, folded = list(names), asked.casefold()
+    patterns = [(alias, each) for each in listed for alias in each.aliases if "*" in alias]
+    candidates = [
+        *(each for each in listed if asked in each.exact_names),
+        *(each for each in listed if folded in map(str.casefold, each.exact_names)),
+        *(each for alias, each in sorted(patterns, key=lambda it: -len(it[0])) if _matches(alias, folded)),
+    ]
+    return next(iter(candidates), None)
+
+
+def file_name_of(name: str) -> str:
+    """A name may hold any text, and two may differ only in case."""
+    return f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40].strip('-')}-{digest_of(name)[:8]}".lstrip("-")
+
+
+def _matches(pattern: str, text: str) -> bool:
+    return fnmatchcase(text, re.sub(r"[?[]", r"[\g<0>]", pattern.casefold()))

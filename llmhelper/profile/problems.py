@@ -1,0 +1,34 @@
+"""All that is wrong with an operator's file, reported at once."""
+
+import contextlib
+from collections.abc import Iterator
+
+from llmhelper.errors import BadInputError
+
+_MOST_SHOWN = 40
+
+
+class Problems:
+    def __init__(self) -> None:
+        self._found: dict[tuple[str, str], BadInputError] = {}
+
+    def add(self, problem: BadInputError) -> None:
+        """One that several models inherit counts once."""
+        self._found.setdefault((problem.message, problem.remedy), problem)
+
+    @contextlib.contextmanager
+    def noted(self) -> Iterator[None]:
+        """A BadInputError ends only the block."""
+        try:
+            yield
+        except BadInputError as problem:
+            self.add(problem)
+
+    def raise_any(self) -> None:
+        found = list(self._found.values())
+        if len(found) == 1:
+            raise found[0]
+        if found:
+            lines = [f"{each.message} {each.remedy}".rstrip() for each in found[:_MOST_SHOWN]]
+            more = [f"There are {len(found) - _MOST_SHOWN} more."] * (len(found) > _MOST_SHOWN)
+            raise BadInputError("\n".join([f"There are {len(found)} problems.", *lines, *more]))

@@ -1,0 +1,157 @@
+"""From llama-server's flags to a profile's keys, and from those to YAML."""
+
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from llmhelper.profile.arguments import FLAGS_OF_KEYS, is_flag, refusal
+from llmhelper.profile.flag_table import grouped
+from llmhelper.units import parse_count
+
+_AS_THEY_ARE = ("host", "port", "threads", "gpu_layers", "checkpoints", "checkpoint_min_step", "cache_ram")
+_HUB_REPO, _HUB_FILE = ("-hf", "-hfr", "--hf-repo"), ("-hff", "--hf-file")
+_HUB_DRAFT = ("-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf")
+_HUB_URL = re.compile(r"https://huggingface\.co/([\w.-]+/[\w.-]+)/(?:resolve|blob)/main/([^?]+)(?:\?.*)?")
+_UNIFIED, _NOT_UNIFIED = ("-kvu", "--kv-unified"), ("-no-kvu", "--no-kv-unified")
+_LEAST_CONTEXT = 256
+
+
+@dataclass
+class Translation:
+    settings: dict[str, Any] = field(default_factory=dict)
+    keys: list[str] = field(default_factory=list, repr=False)
+    """Those of `--api-key`, which belong in a file."""
+    notes: list[str] = field(default_factory=list)
+    """What was not carried over as it was."""
+
+
+class _Flags:
+    """A command line, from which flags are taken as they are translated."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self.left = list(grouped(words))
+
+    def take_all(self, *flags: str) -> list[str]:
+        taken = [each for each in self.left if each[0] in flags]
+        if bare := next((each[0] for each in taken if len(each) < 2), None):
+            raise ValueError(f"{bare} lacks its value. Give one, or remove it.")
+        self.left = [each for each in self.left if each[0] not in flags]
+        return [each[1] for each in taken]
+
+    def take(self, *flags: str) -> str | None:
+        """The last value, as the server reads a repeated flag."""
+        return next(reversed(self.take_all(*flags)), None)
+
+    def take_number(self, *flags: str) -> int | None:
+        if (value := self.take(*flags)) is None:
+            return None
+        if (number := parse_count(value.removeprefix("-"))) is None:
+            raise ValueError(f"{flags[-1]} is {value!r:.40}. Give a whole number.")
+        return -number if value.startswith("-") else number
+
+
+def translate(
+    words: Sequence[str], slots: int | None = None, trained_context: Callable[[str], int] | None = None
+) -> Translation:
+    """The keys that start a server as these flags do. Raises ValueError with the remedy.
+
+    `slots` stands for a `--parallel` that they lack. `trained_context` gives a model's, or 0. With it, the flags are
+    taken to be all that there is, so that a missing `--ctx-size` has upstream's meaning.
+    """
+    flags, found = _Flags(words), Translation()
+    _take_files(flags, found)
+    _take_context(flags, found, slots, trained_context)
+    key_type, value_type = flags.take("-ctk", "--cache-type-k"), flags.take("-ctv", "--cache-type-v")
+    if key_type or value_type:
+        found.settings["kv_type"] = "/".join(dict.fromkeys([key_type or "f16", value_type or "f16"]))
+    found.settings |= {key: value for key in _AS_THEY_ARE if (value := flags.take(*FLAGS_OF_KEYS[key].split()))}
+    if found.settings.get("cache_ram") == "-1":
+        del found.settings["cache_ram"]
+        found.notes.append("--cache-ram -1: the cache gets all the memory that is left, and no more.")
+    found.keys = [key for listed in flags.take_all("--api-key") for key in listed.split(",") if key]
+    if key_file := flags.take("--api-key-file"):
+        found.settings["api_key_file"] = key_file
+    _take_the_rest(flags, found)
+    return found
+
+
+def _take_files(flags: _Flags, found: Translation) -> None:
+    path, repo, file = flags.take("-m", "--model"), flags.take(*_HUB_REPO), flags.take(*_HUB_FILE)
+    url, image = flags.take("-mu", "--model-url"), flags.take("-dr", "--docker-repo")
+    if repo:
+        found.settings["model"] = f"hf:{repo.partition(':')[0]}:{file}" if file else f"hf:{repo}"
+    elif path:
+        found.settings["model"] = path
+    elif url and (on_the_hub := _HUB_URL.fullmatch(url)):
+        found.settings["model"] = f"hf:{on_the_hub[1]}:{on_the_hub[2]}"
+    elif url or image:
+        raise ValueError("llmhelper downloads only from Hugging Face. Download the model, and name its file with -m.")
+    if projector := flags.take("-mm", "--mmproj"):
+        found.settings["projector"] = projector
+    elif repo and not any(each[0] in ("--no-mmproj", "--no-mmproj-auto") for each in flags.left):
+        found.notes.append("-hf loads a projector if the repository has one. For images, add `projector: auto`.")
+    if draft := flags.take(*_HUB_DRAFT):
+        found.settings["draft"] = f"hf:{draft}"
+
+
+def _take_context(
+    flags: _Flags, found: Translation, slots: int | None, trained_context: Callable[[str], int] | None
+) -> None:
+    """`--ctx-size` is for all the slots together, and `context` is for one."""
+    total, parallel = flags.take_number("-c", "--ctx-size"), flags.take_number("-np", "--parallel")
+    if parallel and parallel > 0:
+        found.settings["slots"] = slots = parallel
+    if total is None and trained_context is None:
+        return
+    trained = trained_context(found.settings.get("model", "")) if trained_context else 0
+    if not slots:  # upstream then has four slots, any of which may fill the one context
+        flags.left = [each for each in flags.left if each[0] not in (*_UNIFIED, *_NOT_UNIFIED)]
+    if total is None:
+        found.notes.append("With no --ctx-size, upstream cuts the model's context down to fit. `context` does not.")
+    if (total or 0) <= 0 and (slots or 1) > 1 and not trained:
+        found.notes.append(f"The model's context was shared by {slots} slots. With `context: 0` each has all of it.")
+    shared = total if total and total > 0 else trained if (slots or 1) > 1 else 0
+    context = max(_LEAST_CONTEXT, shared // (slots or 1)) if shared else 0
+    is_extended = any(each[0].startswith(("--rope-scal", "--rope-freq-scale", "--override-kv")) for each in flags.left)
+    found.settings["context"] = min(context, trained) if trained and not is_extended else context
+
+
+def _take_the_rest(flags: _Flags, found: Translation) -> None:
+    kept = []
+    for flag, *values in flags.left:
+        if remedy := refusal(flag):
+            found.notes.append(f"{flag} is left out: {remedy.removeprefix('Remove it: ')}")
+        elif flag in ("-fa", "--flash-attn") and not values:  # it once took none
+            kept.append(f"{flag} on")
+        elif is_flag(flag):
+            kept.append(shlex.join([flag, *values]))
+        else:
+            raise ValueError(f"{flag!r:.40} follows no flag. Remove it, or quote the value that it belongs to.")
+    if kept:
+        found.settings["args"] = kept
+
+
+def as_yaml(settings: Mapping[str, Any]) -> str:
+    return str(yaml.dump(_unquoted(settings), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20))
+
+
+class _Dumper(yaml.SafeDumper):
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, indentless=False)
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _unquoted(settings: Mapping[str, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        return int(value) if isinstance(value, str) and re.fullmatch(r"-?[1-9][0-9]{0,9}|0", value) else value
+
+    return {
+        key: {name: _unquoted(each) for name, each in value.items()} if key == "models" else plain(value)
+        for key, value in settings.items()
+    }

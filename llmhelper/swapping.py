@@ -1,0 +1,369 @@
+"""The model scheduler: which models are loaded, and when a request may go to its own. `on(event, now) -> actions`.
+
+It has no socket, file, thread or clock.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+# A model that is in use keeps its place for this many times as long as a swap takes, so that swaps take a small share.
+_SWAPS_IN_A_TURN, _SHORTEST_TURN_S, _LONGEST_TURN_S = 4, 5, 120
+# Within its turn, it waits this share of a swap's time for its next request. An agent's comes after a tool call.
+_LINGER_SHARE, _SHORTEST_LINGER_S, _LONGEST_LINGER_S = 0.5, 0.5, 10
+# A model that has failed is not tried again for a time that doubles, since each try may cost another its place.
+_FIRST_REST_S, _LONGEST_REST_S = 5, 300
+_NO_ROOM = "It does not fit beside the models that are kept loaded."
+
+Needs = Mapping[str, int]
+"""MiB, by pool: the host, or a GPU."""
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    needs: Needs
+    fingerprint: str = ""
+    """Of all that its server is started with. One that runs with another is replaced."""
+    keep: bool = False
+    idle_s: float | None = None
+    problem: str | None = None
+    """Why it cannot be loaded at all."""
+    payload: object = field(default=None, repr=False, compare=False)
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One request's claim on a model."""
+
+    model: str
+    arrived_at: float
+
+
+@dataclass(frozen=True)
+class Configured:
+    specs: tuple[ModelSpec, ...]
+    capacity: Needs
+    max_loaded: int | None = None
+    preload: tuple[str, ...] = ()
+    """These are loaded unasked, if that displaces no other."""
+
+
+@dataclass(frozen=True)
+class Respecified:
+    """One model is to be loaded in another way than the last `Configured` said."""
+
+    spec: ModelSpec
+
+
+@dataclass(frozen=True)
+class Arrived:
+    ticket: Ticket
+
+
+@dataclass(frozen=True)
+class Left:
+    """Its request has ended, or has given up waiting."""
+
+    ticket: Ticket
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: str
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    """A loaded model has given up some of its cache."""
+
+    model: str
+    needs: Needs
+
+
+@dataclass(frozen=True)
+class Gone:
+    """Its server has ended, and holds no memory."""
+
+    model: str
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Tick:
+    pass
+
+
+@dataclass(frozen=True)
+class Admit:
+    ticket: Ticket
+
+
+@dataclass(frozen=True)
+class Refuse:
+    ticket: Ticket
+    reason: str | None
+    """None if the profile no longer has its model."""
+
+
+@dataclass(frozen=True)
+class Load:
+    spec: ModelSpec
+
+
+@dataclass(frozen=True)
+class Unload:
+    model: str
+    why: str
+
+
+Event = Configured | Respecified | Arrived | Left | Loaded | Shrunk | Gone | Tick
+Action = Admit | Refuse | Load | Unload
+
+
+class Phase(Enum):
+    LOADING = auto()
+    LOADED = auto()
+    UNLOADING = auto()
+
+
+@dataclass(eq=False)
+class Resident:
+    """A model that holds memory."""
+
+    spec: ModelSpec
+    needs: Needs
+    since: float
+    """When its present phase began."""
+    phase: Phase = Phase.LOADING
+    used_at: float = 0
+    running: set[Ticket] = field(default_factory=set)
+    is_draining: bool = False
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+    count: int
+    retry_at: float
+
+
+class ModelScheduler:
+    def __init__(self) -> None:
+        self.specs: dict[str, ModelSpec] = {}
+        self.residents: dict[str, Resident] = {}
+        self.failures: dict[str, Failure] = {}
+        self.waiting: list[Ticket] = []
+        self.wake_at = math.inf
+        """When it must next be told `Tick`."""
+        self._configured, self._now, self._actions = Configured((), {}), 0.0, list[Action]()
+        self._preload: list[str] = []
+        self._load_s: dict[str, float] = {}
+        self._unload_s: dict[str, float] = {}
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the models that were to be loaded unasked have been, or have failed, and none is outdated."""
+        return not (self._preload or any(map(self._is_outdated, self.residents.values())))
+
+    def on(self, event: Event, now: float) -> list[Action]:
+        self._now, self._actions, self.wake_at = now, [], math.inf
+        self._note(event)
+        self._refuse_the_hopeless()
+        self._unload_the_unwanted()
+        self._make_room()
+        for resident in self.residents.values():
+            if resident.phase is Phase.LOADED and not resident.is_draining:
+                self._admit_to(resident)
+        return self._actions
+
+    def _note(self, event: Event) -> None:
+        match event:
+            case Configured(specs):
+                self._configured, self.specs, self.failures = event, {each.name: each for each in specs}, {}
+                wanted = [each.name for each in specs if each.keep] + list(event.preload)
+                self._preload = [name for name in dict.fromkeys(wanted) if not self._is_ready(name)]
+            case Respecified(spec):
+                self.specs[spec.name] = spec
+            case Arrived(ticket):
+                self.waiting.append(ticket)
+            case Left(ticket) if ticket in self.waiting:
+                self.waiting.remove(ticket)
+            case Left(ticket) if (resident := self.residents.get(ticket.model)) and ticket in resident.running:
+                resident.running.remove(ticket)
+                resident.used_at = self._now
+            case Loaded(name) if (resident := self.residents[name]).phase is Phase.LOADING:
+                self._load_s[name], resident.phase = self._now - resident.since, Phase.LOADED
+                resident.since = resident.used_at = self._now
+                self.failures.pop(name, None)
+                self._drop_preload(name)
+                self._admit_to(resident)  # those that it was loaded for, whoever waits for its place
+            case Shrunk(name, needs) if name in self.residents:
+                held = self.residents[name].needs  # a larger share is for its next load
+                self.residents[name].needs = {pool: min(size, needs.get(pool, 0)) for pool, size in held.items()}
+            case Gone(name, failure):
+                self._note_gone(self.residents.pop(name), failure)
+
+    def _note_gone(self, resident: Resident, failure: str | None) -> None:
+        name = resident.spec.name
+        if resident.phase is Phase.UNLOADING:
+            self._unload_s[name] = self._now - resident.since
+        elif failure:
+            self._fail(name, failure)
+
+    def _fail(self, name: str, reason: str) -> None:
+        count = self.failures[name].count + 1 if name in self.failures else 1
+        rest_s = min(_LONGEST_REST_S, _FIRST_REST_S * 2 ** min(count - 1, 10))
+        self.failures[name] = Failure(reason, count, self._now + rest_s)
+
+    def _obstacle(self, name: str) -> str | None:
+        """Why a model of the profile cannot be loaded now."""
+        failure = self.failures.get(name)
+        return self.specs[name].problem or (failure.reason if failure and self._now < failure.retry_at else None)
+
+    def _refuse_the_hopeless(self) -> None:
+        for ticket in list(self.waiting):
+            reason = self._obstacle(ticket.model) if ticket.model in self.specs else None
+            if reason or ticket.model not in self.specs:
+                self.waiting.remove(ticket)
+                self._actions.append(Refuse(ticket, reason))
+        self._preload = [name for name in self._preload if not self._obstacle(name)]
+
+    def _unload_the_unwanted(self) -> None:
+        awaited = {each.model for each in self.waiting}
+        for name, resident in self.residents.items():
+            if self._is_outdated(resident):
+                self._unload(resident, "the profile has changed")
+            elif resident.phase is Phase.LOADED and not (resident.running or name in awaited):
+                spec = self.specs[name]
+                if spec.idle_s and not spec.keep and not self._is_before(resident.used_at + spec.idle_s):
+                    self._unload(resident, "it is idle")
+
+    def _make_room(self) -> None:
+        """Each wanted model, in the order of its first request, claims the places of those that must go for it."""
+        staying = [each for each in self.residents.values() if each.phase is not Phase.UNLOADING]
+        promised: list[Needs] = []
+        claims = dict.fromkeys(self._victims_for([], staying) or (), ("", self._now))
+        for name, since in self._wanted():
+            needs, left = self.specs[name].needs, [each for each in staying if each not in claims]
+            is_asked_for = self.specs[name].keep or any(each.model == name for each in self.waiting)
+            victims = self._victims_for([*promised, needs], left)
+            if not is_asked_for and victims != []:
+                self._drop_preload(name)
+            elif victims is None and self._victims_for([needs], staying) is None:
+                self._fail(name, _NO_ROOM)
+                self._refuse_the_hopeless()
+            elif victims is None:  # it must wait for an earlier one to have had its turn, and so must all after it
+                break
+            elif not victims and name not in self.residents and self._fits([*self._held(), needs]):
+                self.residents[name] = Resident(self.specs[name], needs, self._now)
+                staying.append(self.residents[name])
+                self._actions.append(Load(self.specs[name]))
+            else:
+                claims |= dict.fromkeys(victims, (name, since))
+                promised.append(needs)
+        for resident in staying:
+            resident.is_draining = resident in claims and self._must_yield(resident, *claims[resident])
+            if resident.is_draining and not resident.running:
+                self._unload(resident, f"{claims[resident][0]!r} needs its place" if claims[resident][0] else "no room")
+
+    def _wanted(self) -> list[tuple[str, float]]:
+        """The models to load, each with the time from which it has been waited for."""
+        since = {name: -math.inf for name, spec in self.specs.items() if spec.keep}
+        for ticket in sorted(self.waiting, key=lambda each: each.arrived_at):
+            since.setdefault(ticket.model, ticket.arrived_at)
+        since |= {name: self._now for name in self._preload if name not in since}
+        for name in (name for name, spec in self.specs.items() if spec.keep and name in self.failures):
+            self._is_before(self.failures[name].retry_at)
+        return [
+            (name, moment)
+            for name, moment in since.items()
+            if not self._obstacle(name)
+            if name not in self.residents or self.residents[name].phase is Phase.UNLOADING
+        ]
+
+    def _victims_for(self, newcomers: list[Needs], residents: list[Resident]) -> list[Resident] | None:
+        """The least useful residents without which the newcomers fit. None if no choice would do."""
+        chosen, candidates = list[Resident](), sorted(filter(self._may_go, residents), key=self._usefulness)
+
+        def is_enough(victims: list[Resident]) -> bool:
+            return self._fits([*newcomers, *(each.needs for each in residents if each not in victims)])
+
+        while not is_enough(chosen):
+            if not candidates:
+                return None
+            chosen.append(candidates.pop(0))
+        for victim in reversed(chosen.copy()):  # a small one need not go if a large one must
+            if is_enough([each for each in chosen if each is not victim]):
+                chosen.remove(victim)
+        return chosen
+
+    def _may_go(self, resident: Resident) -> bool:
+        """A kept model goes only to come back smaller, as a new plan has it."""
+        spec = self.specs[resident.spec.name]
+        return not spec.keep or any(size > spec.needs.get(pool, 0) for pool, size in resident.needs.items())
+
+    def _usefulness(self, resident: Resident) -> tuple[bool, bool, bool, bool, float]:
+        is_kept, is_loading = self.specs[resident.spec.name].keep, resident.phase is Phase.LOADING
+        return is_kept, is_loading, not resident.is_draining, bool(resident.running), resident.used_at
+
+    def _must_yield(self, resident: Resident, rival: str, since: float) -> bool:
+        """Whether a model whose place is claimed takes no more requests."""
+        if resident.phase is not Phase.LOADED:
+            return False
+        name = resident.spec.name
+        swap_s = self._load_s[name] + self._unload_s.get(name, 0) + self._load_s.get(rival, 0)
+        turn_s = min(max(_SWAPS_IN_A_TURN * swap_s, _SHORTEST_TURN_S), _LONGEST_TURN_S)
+        if resident.is_draining or not self._is_before(resident.since + turn_s):
+            return True
+        if resident.running or any(each.model == name for each in self.waiting):
+            return False
+        # If the rival came only after its last answer, one caller may be going from one model to the other.
+        linger_s = min(max(_LINGER_SHARE * swap_s, _SHORTEST_LINGER_S), _LONGEST_LINGER_S)
+        return since >= resident.used_at or not self._is_before(resident.used_at + linger_s)
+
+    def _admit_to(self, resident: Resident) -> None:
+        for ticket in [each for each in self.waiting if each.model == resident.spec.name]:
+            self.waiting.remove(ticket)
+            resident.running.add(ticket)
+            resident.used_at = self._now
+            self._actions.append(Admit(ticket))
+
+    def _unload(self, resident: Resident, why: str) -> None:
+        if resident.phase is not Phase.UNLOADING:
+            resident.phase, resident.since = Phase.UNLOADING, self._now
+            self._actions.append(Unload(resident.spec.name, why))
+
+    def _drop_preload(self, name: str) -> None:
+        self._preload = [each for each in self._preload if each != name]
+
+    def _is_outdated(self, resident: Resident) -> bool:
+        spec = self.specs.get(resident.spec.name)
+        return spec is None or spec.fingerprint != resident.spec.fingerprint
+
+    def _is_ready(self, name: str) -> bool:
+        resident = self.residents.get(name)
+        return resident is not None and resident.phase is Phase.LOADED and not self._is_outdated(resident)
+
+    def _held(self) -> Iterable[Needs]:
+        return (each.needs for each in self.residents.values())
+
+    def _fits(self, models: list[Needs]) -> bool:
+        configured = self._configured
+        return len(models) <= (configured.max_loaded or math.inf) and fit_within(models, configured.capacity)
+
+    def _is_before(self, deadline: float) -> bool:
+        if self._now < deadline:
+            self.wake_at = min(self.wake_at, deadline)
+        return self._now < deadline
+
+
+def total_of(models: Iterable[Needs]) -> Counter[str]:
+    return sum(map(Counter, models), Counter[str]())
+
+
+def fit_within(models: Iterable[Needs], capacity: Needs) -> bool:
+    """A pool that the plan does not know has room: only a model that is about to go can hold it."""
+    return all(size <= capacity.get(pool, size) for pool, size in total_of(models).items())
