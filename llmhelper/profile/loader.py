@@ -57,7 +57,8 @@ def profile_of(model: str, options: Mapping[str, str]) -> Profile:
 def _of_one_model(top: Section, problems: Problems, is_listed: bool) -> Profile | None:
     if "model" not in top.written:
         remedy = "Add `model: path/to.gguf` or `model: hf:OWNER/REPO`."
-        problems.add(BadInputError(f"{top.path}: there is no model.", remedy))
+        if not (problems.suggests("model") or problems.suggests("models")):
+            problems.add(BadInputError(f"{top.path}: there is no model.", remedy))
         Section(top.path, top.written | {"model": "none"}, top.lines).validated(problems)
     if not (profile := top.validated(problems)) or is_listed:
         return profile

@@ -24,6 +24,10 @@ class Problems:
         except BadInputError as problem:
             self.add(problem)
 
+    def suggests(self, key: str) -> bool:
+        """Whether a misspelling of a key has been reported, so that its absence need not be."""
+        return any(f"Did you mean `{key}`" in remedy for _, remedy in self._found)
+
     def raise_any(self) -> None:
         found = list(self._found.values())
         if len(found) == 1:
@@ -31,4 +35,4 @@ class Problems:
         if found:
             lines = [f"{each.message} {each.remedy}".rstrip() for each in found[:_MOST_SHOWN]]
             more = [f"There are {len(found) - _MOST_SHOWN} more."] * (len(found) > _MOST_SHOWN)
-            raise BadInputError("\n".join([f"There are {len(found)} problems.", *lines, *more]))
+            raise BadInputError("\n".join([f"There are {len(found)} problems.", *lines, *more]), "Mend each of them.")

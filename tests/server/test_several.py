@@ -131,7 +131,7 @@ def test_a_broken_model_fails_only_its_own_requests_and_an_idle_one_goes(workspa
     assert pids(workspace)["kept"] == kept
 
 
-def test_a_switch_leaves_the_unchanged_models_running(workspace, model):
+def test_a_switch_leaves_the_unchanged_models_running(workspace, model, is_recent_build):
     models = {"same": {"model": model("attention"), "keep": True}, "edited": {"model": model("hybrid")}}
     workspace.run("start", several(workspace, models | {"removed": model("sliding")}, memory="4GiB"))
     client = workspace.client()
@@ -148,7 +148,8 @@ def test_a_switch_leaves_the_unchanged_models_running(workspace, model):
         2048,
         "unloaded",
     )
-    assert client.ask(with_turn(chat_for("edited"), "So.", "More?")).reused >= length - AGAIN
+    again = AGAIN if is_recent_build else 64
+    assert client.ask(with_turn(chat_for("edited"), "So.", "More?")).reused >= length - again
     client.ask(chat_for("other")), client.ask(chat_for("added"))
     assert (pids(workspace)["same"], client.http.post(ROUTES["chat"], json=chat_for("removed")).status_code) == (
         before["same"],

@@ -6,8 +6,13 @@ import json
 import pkgutil
 import re
 import sys
+from typing import Annotated, get_args, get_origin
 
 PUBLIC = ("llmhelper.operations", "llmhelper.profile", "llmhelper.status", "llmhelper.errors")
+
+
+def without_validators(annotation):
+    return get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
 
 
 def described(value):
@@ -21,7 +26,7 @@ def described(value):
             "place": None if each.kind is each.KEYWORD_ONLY else place,
             "required": each.default is each.empty,
             "default": re.sub(r" at 0x\w+", "", repr(each.default)),
-            "type": re.sub(r" at 0x\w+", "", str(each.annotation)),
+            "type": re.sub(r" at 0x\w+", "", str(without_validators(each.annotation))),
         }
         for place, each in enumerate(signature.parameters.values())
     ]
