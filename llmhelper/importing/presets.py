@@ -13,7 +13,7 @@ from llmhelper.profile.flag_table import is_on, known_flags, misspelt, switch_fo
 from llmhelper.profile.problems import Problems
 
 _SECTION = re.compile(r"\[\s*([^\]]*?)\s*\]\s*(?:[;#].*)?")
-_SETTING = re.compile(r"-{0,2}([A-Za-z_][\w.-]*)\s*=\s*([^;#]*?)\s*(?:[;#].*)?")
+_SETTING = re.compile(r"""-{0,2}([A-Za-z_][\w.-]*)\s*=\s*(?:(["'])(.*?)\2|([^;#]*?))\s*(?:[;#].*)?""")
 _ALL, _UNNAMED = "*", "default"
 _NAMES_A_MODEL = ("--model", "--hf-repo", "--model-url")
 _PRESETS_OWN = ("version", "load-on-startup", "stop-timeout", "dedup-cache-models", "default-model")
@@ -73,8 +73,8 @@ def _sections(path: Path, text: str, problems: Problems) -> dict[str, tuple[int,
         if section := _SECTION.fullmatch(line):
             sections[section[1] or _UNNAMED] = number, (current := {})
         elif setting := _SETTING.fullmatch(line):
-            flag = _flag_for(setting[1])
-            current[known_flags()[flag].key_of(flag) if flag else setting[1]] = number, setting[2]
+            flag, value = _flag_for(setting[1]), setting[3] if setting[2] else setting[4]
+            current[known_flags()[flag].key_of(flag) if flag else setting[1].lower()] = number, value
         elif line and not line.startswith((";", "#", "```")):
             remedy = "Write `key = value`, with `true` for a switch, or `[name]`."
             problems.add(BadInputError(f"{path}:{number}: this is neither a setting nor a section.", remedy))
@@ -84,8 +84,11 @@ def _sections(path: Path, text: str, problems: Problems) -> dict[str, tuple[int,
 def _flag_for(key: str) -> str | None:
     """A key is a flag without its dashes, or its variable."""
     plain = key.replace("_", "-")
-    flag = next((it for it in (f"--{plain}", f"-{plain}", f"--{plain.lower()}") if it in known_flags()), None)
-    return flag or (known_flags()[key].long_spelling if key in known_flags() else None)
+    flag = next(
+        (it for it in (f"--{plain}", f"-{plain}", f"--{plain.lower()}", f"-{plain.lower()}") if it in known_flags()),
+        None,
+    )
+    return flag or (known_flags()[key.upper()].long_spelling if key.upper() in known_flags() else None)
 
 
 def _arguments(path: Path, name: str, settings: _Settings, notes: list[str], problems: Problems) -> list[str]:
@@ -104,14 +107,10 @@ def _arguments(path: Path, name: str, settings: _Settings, notes: list[str], pro
             words += switch_for(flag, value)
         elif not value:
             problems.add(BadInputError(f"{path}:{line}: `{key}` lacks its value.", "Give one, or remove the line."))
-        elif key in ("ctx-size", "parallel") and not re.fullmatch(r"-?[\d,_]+k?", value.strip("\"'"), re.IGNORECASE):
+        elif key in ("ctx-size", "parallel") and not re.fullmatch(r"-?[\d,_]+k?", value, re.IGNORECASE):
             problems.add(BadInputError(f"{path}:{line}: `{key}` is {value!r:.40}.", "Give a whole number."))
         elif key != "alias":  # the router names a model by its section
-            is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
-            words += [
-                flag,
-                *(value.split() if known_flags()[flag].values > 1 else [value[1:-1] if is_quoted else value]),
-            ]
+            words += [flag, *(value.split() if known_flags()[flag].values > 1 else [value])]
     return words
 
 

@@ -130,6 +130,17 @@ def test_a_llama_swap_file(folder):
     assert profile.api_key_file.read_text() == "hunter2\n"
 
 
+def test_a_preset_file_with_quotes_and_capitals(folder):
+    (folder / "a.ini").write_text(
+        '[a]\nM = "models/hybrid.gguf" ; "ours"\nJINJA = "false"\nllama_arg_n_parallel = \'2\'\nalias = "b"\n'
+    )
+
+    (model,) = imported(folder, "a.ini")[0].models
+
+    assert (model.model.name, model.args, model.slots) == ("hybrid.gguf", ("--no-jinja",), 2)
+    assert model.names[0].aliases == ("b",)
+
+
 def test_a_preset_file_alone_and_with_its_router(folder):
     profile, notes = imported(folder, "presets.ini")
 
