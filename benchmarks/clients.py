@@ -1,4 +1,4 @@
-"""Run real coding agents through the gateway with the settings from `connect`: a project, a restart, another project.
+"""Run real coding agents through the gateway with a named key and `connect`'s settings, in two projects.
 
 uv run python -m benchmarks.clients FOLDER_OF_PROGRAMS --binary LLAMA_SERVER --model GGUF
 
@@ -29,16 +29,18 @@ PROJECTS = {"billing": "What does this repo build?", "storefront": "How do I run
 END_SOON = ["--logit-bias", "2+3.5", "--seed", "1"]
 
 
-def converse(workspace, client, project, programs):
+def converse(workspace, client, project, programs, key):
     """Returns the longest prompt that the client sent, and what the gateway counted for it."""
-    settings, home = workspace.json("connect", client), workspace.folder / "user"
+    (home := workspace.folder / "user").mkdir(exist_ok=True)
+    (elsewhere := Workspace(home)).environment["LLMHELPER_API_KEY"] = key
+    settings = elsewhere.json("connect", client, "--url", workspace.json("status")["url"])
     for file in settings["files"]:
         path = home / file["path"].removeprefix("~/")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(file["content"])
     (folder := home / project).mkdir(parents=True, exist_ok=True)
     environment = {"HOME": home, "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}", "PWD": folder}
-    environment |= settings["environment"] | {settings["key_variable"]: "sesame"}
+    environment |= settings["environment"] | {settings["key_variable"]: key}
     command, earlier = [*shlex.split(settings["command"]), *ASKING[client], PROJECTS[project]], prompts(workspace)
     done = subprocess.run(
         command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=300
@@ -46,7 +48,7 @@ def converse(workspace, client, project, programs):
     if done.returncode or not done.stdout.strip():
         sys.exit(f"{client} did not finish its turn:\n{(done.stdout + done.stderr).decode()[-2000:]}")
     text = max((prompts(workspace) - earlier), key=len)
-    tokens = workspace.client("sesame").post("/tokenize", {"content": text, "add_special": True, "parse_special": True})
+    tokens = workspace.client(key).post("/tokenize", {"content": text, "add_special": True, "parse_special": True})
     served = [each for each in workspace.json("status")["recent_requests"] if each["read_tokens"] is not None]
     length = len(tokens["tokens"])
     return tokens["tokens"], next(each for each in served if each["reused_tokens"] + each["read_tokens"] == length)
@@ -70,14 +72,14 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             workspace = Workspace(Path(folder))
             (workspace.folder / "prompts").mkdir()
-            (keys := workspace.folder / "keys").write_text("sesame\n")
+            key = workspace.json("keys", "add", client)["key"]
             arguments = [*END_SOON, "--log-prompts-dir", "prompts"]
-            settings = {"binary": options.binary, "gateway": True, "api_key_file": keys, "args": arguments}
+            settings = {"binary": options.binary, "gateway": True, "context": "32k", "args": arguments}
             try:
                 workspace.run("start", workspace.profile(options.model, threads=options.threads, **settings))
-                first, _ = converse(workspace, client, "billing", options.programs)
+                first, _ = converse(workspace, client, "billing", options.programs, key)
                 workspace.run("restart")
-                second, served = converse(workspace, client, "storefront", options.programs)
+                second, served = converse(workspace, client, "storefront", options.programs, key)
             finally:
                 workspace.stop_all()
         shared, reused = common_length(first, second), served["reused_tokens"]

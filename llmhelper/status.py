@@ -9,6 +9,8 @@ from llmhelper.traffic import Alert, Load, Served
 State = Literal["starting", "warming", "ready", "failed", "stopped"]
 ModelState = Literal[State, "unloaded"]
 Method = Literal["restored", "read", "replayed", "kept"]
+OPEN_TO_ANYONE = "Anyone who can reach"
+"""How the warning begins that a server has no keys."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,12 @@ class GatewayStatus:
     memory_bytes: int = 0
     disk_bytes: int = 0
     written_today_bytes: int = 0
+    prefixes: int = 0
+    conversations: int = 0
+
+    @property
+    def holdings(self) -> str:
+        return f"{counted(self.prefixes, 'prefix', 'prefixes')} and {counted(self.conversations, 'conversation')}"
 
 
 @dataclass(frozen=True)
@@ -255,6 +263,8 @@ class Status:
     models: list[ModelStatus] = field(default_factory=list)
     model_name: str | None = None
     """Where models are loaded on demand, the one that the fields of a single model describe."""
+    takes_named_keys: bool = False
+    """It is behind a gateway that checks them, and counts usage."""
 
     @property
     def running(self) -> bool:
@@ -274,6 +284,8 @@ class Status:
         if self.model_name:
             servers = [each for each in self.models if not each.same_as]
             return f"ready, with {sum(bool(each.pid) for each in servers)} of {counted(len(servers), 'model')} loaded"
+        if not self.prefixes and self.gateway and self.gateway.steers:
+            return f"ready, holding {self.gateway.holdings}" if self.gateway.snapshots else "ready, with an empty cache"
         return "ready and warm" if self.warm else "ready, not warm" if self.prefixes else "ready, with nothing to warm"
 
     @classmethod

@@ -1,7 +1,13 @@
 """What clients have asked of a server, and how loaded it is. Field names are public JSON keys; None is unknown."""
 
+import operator
 from dataclasses import dataclass, field
 from typing import Any, Self
+
+# Callers with no named key: where there are no keys, and by their place in the profile's key file.
+ANONYMOUS, FILE_KEY = "anonymous", "file-"
+HUNG_UP = 499
+"""In place of a status, as nginx has it."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,79 @@ class Served:
     miss: bool = False
     reason: str | None = None
     """Of a miss. Only the gateway sees prompts, so only it can tell."""
+
+
+@dataclass(frozen=True)
+class Story:
+    """One request through the gateway. Its counts are its reply's own."""
+
+    id: str
+    ended_at: float
+    caller: str
+    model: str
+    route: str
+    status: int
+    total_seconds: float
+    held_seconds: float = 0
+    """Until it had a server: through a start, a switch, or its model's load."""
+    queued_seconds: float = 0
+    """Until its slot was its own, with the saving of the chat that was there."""
+    restored_seconds: float | None = None
+    read_seconds: float | None = None
+    generated_seconds: float | None = None
+    reused_tokens: int | None = None
+    read_tokens: int | None = None
+    generated_tokens: int | None = None
+    saved_seconds: float | None = None
+    slot: int | None = None
+    source: str | None = None
+    """Of the tokens that it reused: `slot`, `memory`, `disk`, or the `server`'s own cache."""
+    miss: bool = False
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Used:
+    """One caller's requests of one model, added up."""
+
+    caller: str
+    model: str
+    requests: int = 0
+    failed_requests: int = 0
+    reused_tokens: int = 0
+    read_tokens: int = 0
+    generated_tokens: int = 0
+    saved_seconds: float = 0
+
+    @classmethod
+    def of(cls, story: Story) -> Self:
+        counts = story.reused_tokens or 0, story.read_tokens or 0, story.generated_tokens or 0
+        return cls(
+            story.caller, story.model, story.status == 200, story.status != 200, *counts, story.saved_seconds or 0
+        )
+
+    @property
+    def figures(self) -> list[Any]:
+        return list(vars(self).values())[2:]
+
+    def plus(self, other: "Used") -> "Used":
+        return Used(self.caller, self.model, *map(operator.add, self.figures, other.figures))
+
+
+@dataclass(frozen=True)
+class CachedPrefix:
+    """One snapshot, as a node of the tree of all."""
+
+    key: str
+    parent: str | None
+    kind: str
+    tokens: int
+    size_bytes: int
+    """Without the blocks that an earlier node has too."""
+    hits: int
+    place: str
+    used_at: float
+    name: str | None = None
 
 
 @dataclass(frozen=True)

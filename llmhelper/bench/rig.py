@@ -77,7 +77,7 @@ class Rig:
 
     def start(self, settings: Mapping[str, Any], bare: bool = False) -> Status:
         """In place of whatever it runs. `settings` override the profile's."""
-        own = {"host": LOOPBACK, "metrics_port": None, "cache_sharing": "everyone"}
+        own = {"host": LOOPBACK, "metrics_port": None, "tls": None, "cache_sharing": "everyone"}
         inputs: Inputs = replace(self.inputs, profile=self.inputs.profile.model_copy(update=own | dict(settings)))
 
         def adjusted(launch: Launch) -> Launch:

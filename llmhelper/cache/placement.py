@@ -1,6 +1,7 @@
 """Which waiting request gets which slots, and when."""
 
 import math
+from collections import Counter
 
 from llmhelper.builds.abilities import CHECKPOINT_LEAD
 from llmhelper.cache.costs import LEAST_GAIN
@@ -16,19 +17,27 @@ _NEXT_TURN_S, _YIELDING_S = 0.06, 5
 _GATHERING_S = 10
 # A prefill gives up its slot only if the rest of it would take this many times as long as saving it.
 _PREEMPTION_MARGIN = 4
+# A request whose turn it is, but which is not ready for a slot, has one kept from other callers for this long.
+_OWED_S = 2
+RENDERED_FOR_A_CALLER = 4
 
 
 class Placement:
     def __init__(self, state: State) -> None:
         self._state = state
+        self._turns: dict[str, float] = {}
+        """When each caller that has requests here last got a slot."""
 
     def admit_waiting(self) -> None:
         """Give slots to the requests that can go now, in the queue's order."""
         state = self._state
         own_slots = {each: slot for each in state.queue if (slot := self._slot_of_last_turn(each))}
-        for request in sorted(state.queue, key=lambda each: each.due_at):
+        owed = Counter[str]()
+        for request in self._fair_order():
             if request.goal is Goal.SAVE_ALL:
                 self._admit(request, state.free_slots)
+            elif 0 < len(state.free_slots) <= owed.total() - owed[request.share]:
+                continue
             elif request.can_render:
                 self._admit_unrendered(request, own_slots.get(request))
             elif request.is_placed_by_server:
@@ -36,11 +45,24 @@ class Placement:
                     return
             else:
                 self._admit_to_one(request, claimed=[slot for each, slot in own_slots.items() if not each.slots])
+            is_next = not (request.slots or owed[request.share]) and len(self._turns) > 1
+            owed[request.share] += is_next and state.is_before(request.arrived_at + _OWED_S)
+
+    def _fair_order(self) -> list[Request]:
+        """The caller with the fewest slots is first, then the one served least lately. Its own keep their order."""
+        state, ranks = self._state, {}
+        taken = Counter(each.share for each in state.admitted)
+        for request in sorted(state.queue, key=lambda each: each.due_at):
+            ranks[request] = taken[request.share], self._turns.get(request.share, -math.inf)
+            taken[request.share] += 1
+        self._turns = {share: self._turns.get(share, -math.inf) for share in taken}
+        return sorted(ranks, key=ranks.__getitem__)
 
     def _admit(self, request: Request, slots: list[Slot]) -> None:
         state = self._state
         state.queue.remove(request)
         state.admitted.append(request)
+        self._turns[request.share] = state.now
         for slot in slots:
             is_own = request.can_render or (slot is slots[0] and self._is_own(slot, request))
             state.take(request, slot, offload=not is_own)
@@ -82,7 +104,8 @@ class Placement:
             is_last_turn = slot.content.conversation and slot.holder is slot.content.conversation.request
             if is_last_turn and state.is_before(request.arrived_at + _LEAST_PATIENCE_S):
                 return
-        state.render(request)
+        if sum(each.is_rendering and each.share == request.share for each in state.queue) < RENDERED_FOR_A_CALLER:
+            state.render(request)
 
     def _needs_no_preparing(self, request: Request, slot: Slot) -> bool:
         state, chat, outline = self._state, slot.content.conversation, request.outline
@@ -142,6 +165,8 @@ class Placement:
         state, chat = self._state, slot.content.conversation
         if not (chat and chat.is_answered and chat.request.outline) or self._is_own(slot, request):
             return False
+        if chat.request.share != request.share and sum(it.share == chat.request.share for it in state.queue) > 1:
+            return False  # its caller has had a turn, and has more than the next one waiting
         is_patient = request.preempted_at is None and request.arrived_at < slot.used_at
         is_expected = is_patient and (slot in claimed or state.is_before(slot.used_at + _NEXT_TURN_S))
         return is_expected and state.is_before(request.arrived_at + _YIELDING_S)

@@ -75,6 +75,8 @@ class Request:
     affinity: str = ""
     """Uncached requests with the same affinity go to one slot, where the server may reuse the last one's tokens."""
     generates: bool = True
+    share: str = ""
+    """Its caller. Callers take turns."""
     cuts: list[Cut] | None = None
     """In order of usefulness; None until they have been looked for."""
     payload: object = field(default=None, repr=False)
@@ -106,6 +108,8 @@ class Request:
     guessing_s: float = 0
     prefilled: int = 0
     prefill_s: float = 0
+    restore_s: float = 0
+    restored_from: str = ""
     reported: int = -1
     pauses: int = 0
     """The times that a long prefill has gone on while it ran."""

@@ -8,7 +8,7 @@ from llmhelper.cache.protocol import Erased, Failed, Fault, Prefilled, Restore, 
 from llmhelper.cache.request import Goal, Request
 from llmhelper.cache.slots import Conversation, Slot, SlotContent, unknown_content
 from llmhelper.cache.state import State
-from llmhelper.snapshots.snapshot import PUBLIC
+from llmhelper.snapshots.snapshot import PUBLIC, Tier
 
 # Each request may leave this many checkpoints, which push older ones out.
 _UNKNOWN_CHECKPOINTS = (0, 0, 0, 0)
@@ -29,7 +29,9 @@ def note_result(state: State, result: SlotResult, was_alone: bool) -> None:
             _note_save(slot, action, seconds)
             return
         case Restored(action, tokens, seconds):
-            snapshot = action.snapshot
+            snapshot, request = action.snapshot, action.request
+            request.restore_s += seconds
+            request.restored_from = request.restored_from or ("disk" if snapshot.tier is Tier.DISK else "memory")
             if was_alone:
                 state.costs.restores.note(state.restored_bytes(snapshot, tokens), seconds, state.now)
             slot.content = SlotContent(snapshot.tenant, snapshot.tokens.first(tokens), tokens <= snapshot.length)

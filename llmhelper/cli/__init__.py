@@ -1,8 +1,9 @@
 """The command line: presentation only. Each command imports its operation as it runs, to start fast."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from llmhelper.cli import (
     bench,
@@ -12,6 +13,7 @@ from llmhelper.cli import (
     doctor,
     explain,
     inspect,
+    keys,
     lifecycle,
     models,
     observe,
@@ -20,10 +22,25 @@ from llmhelper.cli import (
     service,
     slots,
     tune,
+    usage,
     warmup,
 )
 
+
+class _Commands(TyperGroup):
+    """All of them. Typer's help would show `<bool>` after each switch, as if it took a value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        commands: list[Any] = [self]
+        while commands:
+            commands += getattr(command := commands.pop(), "commands", {}).values()
+            for switch in (each for each in command.get_params(ctx) if getattr(each, "is_flag", False)):
+                switch.metavar = ""
+        return super().parse_args(ctx, args)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Run stock llama-server so that no chat pays twice for the same prompt prefix.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -41,9 +58,10 @@ for command in (
         inspect.inspect,
         doctor.doctor,
     ),
-    *(bench.bench, tune.tune),
+    *(usage.usage, usage.requests, bench.bench, tune.tune),
 ):
     app.command()(command)
+app.add_typer(keys.app, name="keys")
 app.add_typer(builds.app, name="builds")
 app.add_typer(models.app, name="models")
 app.add_typer(warmup.app, name="warmup")

@@ -24,7 +24,10 @@ def connect(
         str, typer.Argument(help="opencode, codex, claude-code, pi, aider or qwen-code.", autocompletion=_clients)
     ],
     url: Annotated[
-        str | None, typer.Option("--url", help="The address as clients see it.", show_default="the server's")
+        str | None,
+        typer.Option(
+            "--url", help="The address as clients see it. It is asked for its facts.", show_default="the server's"
+        ),
     ] = None,
     model: Annotated[
         str, typer.Option("--model", help="The name to ask for, where there are several models.")

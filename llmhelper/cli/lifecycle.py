@@ -1,5 +1,6 @@
 """`start`, `stop`, `restart` and `switch`."""
 
+import contextlib
 import os
 import shlex
 from typing import TYPE_CHECKING, Annotated
@@ -32,7 +33,7 @@ _STILL_STARTING = "A server that had begun to start goes on: see `llmhelper stat
 def start(
     profile: OptionalProfileOrModel = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the command line and the memory budget.")] = False,
-    foreground: Annotated[bool, typer.Option("--foreground", help="Stay attached until the server ends.")] = False,
+    foreground: Annotated[bool, typer.Option("--foreground", help="Stay attached, and print the log.")] = False,
     name: Name = DEFAULT_NAME,
     port: Port = None,
     as_json: Json = False,
@@ -48,7 +49,7 @@ def start(
         if dry_run:
             output.result(lifecycle.dry_run(server, profile, port, output.progress), _dry_run_view)
         elif foreground:
-            _run_in_foreground(output, server, profile, port)
+            _run_in_foreground(output, server, profile, port, as_json)
         else:
             _report(output, lifecycle.start(server, profile, port, output.progress))
 
@@ -94,12 +95,21 @@ def switch(
         _report(output, lifecycle.switch(server_named(name), profile, port, output.progress, drain))
 
 
-def _run_in_foreground(output: Output, server: ManagedServer, profile: str | None, port: int | None) -> None:
+def _run_in_foreground(
+    output: Output, server: ManagedServer, profile: str | None, port: int | None, as_json: bool
+) -> None:
     from llmhelper.operations.lifecycle import run_in_foreground
     from llmhelper.operations.service import LAUNCHD_VARIABLE
+    from llmhelper.supervisor.echo import Echo
 
+    def on_ready(status: Status) -> None:
+        output.result(status, started_view)
+        echo.begin()  # only now, since scripts wait for the first line
+
+    echo = Echo(2 if as_json else 1)
     try:
-        run_in_foreground(server, profile, port, output.progress, lambda status: output.result(status, started_view))
+        with contextlib.closing(echo):
+            run_in_foreground(server, profile, port, output.progress, on_ready, echo.write)
     except BadInputError as error:
         if not os.environ.get(LAUNCHD_VARIABLE):
             raise

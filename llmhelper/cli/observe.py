@@ -20,7 +20,12 @@ from llmhelper.supervisor.journal import has_log, read_log
 from llmhelper.text import printable
 
 
-def status(model: Model = None, name: Name = DEFAULT_NAME, as_json: Json = False) -> None:
+def status(
+    check: Annotated[bool, typer.Option("--check", help="For a health check: exit 1 unless it is ready.")] = False,
+    model: Model = None,
+    name: Name = DEFAULT_NAME,
+    as_json: Json = False,
+) -> None:
     """Show what runs, what is warm, and how much clients have reused.
 
     Example: llmhelper status --json
@@ -29,6 +34,8 @@ def status(model: Model = None, name: Name = DEFAULT_NAME, as_json: Json = False
         current = full_status(server := server_named(name, model))
         is_unknown = name != DEFAULT_NAME and not server.record()
         output.result(current, _no_such_server if is_unknown else status_view)
+    if check and current.state != "ready":
+        raise typer.Exit(1)
     if not current.running:
         raise typer.Exit(NOTHING_RUNNING)
 

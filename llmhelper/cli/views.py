@@ -199,7 +199,8 @@ def _gateway(gateway: GatewayStatus) -> str:
     if not gateway.steers:
         return f"{held}passes requests on"
     memory, disk, today = map(format_size, (gateway.memory_bytes, gateway.disk_bytes, gateway.written_today_bytes))
-    return f"{held}{counted(gateway.snapshots, 'snapshot')}: {memory} in memory, {disk} on disk; {today} written today"
+    snapshots = f"{counted(gateway.snapshots, 'snapshot')}, of {gateway.holdings}"
+    return f"{held}{snapshots}: {memory} in memory, {disk} on disk; {today} written today"
 
 
 def _reuse(reuse: Reuse) -> str:

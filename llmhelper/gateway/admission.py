@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from llmhelper.gateway.limits import TurnedAwayError
@@ -27,6 +28,9 @@ class Backend:
     weights: "LoadedWeights | None" = None
     queue: "SlotQueue | None" = None
     """In place of a manager, where the server keeps its own cache."""
+    key: str | None = field(default=None, repr=False)
+    """The server's own, which goes in place of a caller's. None where it checks the callers' itself."""
+    read_speed: Callable[[], float | None] = lambda: None
 
     async def has_its_weights(self) -> bool:
         """Whether its cache still belongs to the weights that it would answer with."""

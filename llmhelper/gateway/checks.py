@@ -2,8 +2,7 @@
 
 import asyncio
 import contextlib
-import hashlib
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -28,21 +27,6 @@ def check_headers(request: web.BaseRequest) -> None:
     for name in _SINGLE_HEADERS:
         if len(request.headers.getall(name, ())) > 1:
             raise TurnedAwayError(400, f"The request has more than one {name} header.")
-
-
-class Keys:
-    """The keys that the server accepts. With none, it accepts everyone."""
-
-    def __init__(self, keys: Iterable[str] = ()) -> None:
-        # Looking up a digest takes a time that says nothing of the key.
-        self._digests = frozenset(map(_digest, keys))
-
-    def admit(self, request: web.BaseRequest) -> bool:
-        return not self._digests or _digest(key_in(request.headers)) in self._digests
-
-
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
 
 
 def invalid_key() -> TurnedAwayError:

@@ -6,13 +6,16 @@ import errno
 import logging
 import socket
 import time
-from collections.abc import Iterator
+from asyncio import sslproto
+from collections.abc import Callable, Iterator
 from http import HTTPStatus
+from typing import Any
 
 from aiohttp import web
 
 from llmhelper.gateway import limits
 from llmhelper.gateway.limits import TurnedAwayError
+from llmhelper.server.tls import LiveCertificate
 from llmhelper.shortage import warn_of
 from llmhelper.units import KIB, format_size
 
@@ -22,6 +25,8 @@ _BACKLOG = 1024
 # What the supervisor needs for itself: files, its own requests of the server, commands and metrics.
 _OWN_DESCRIPTORS = 96
 HEAD_TOO_LARGE = f"A request's line and headers may be {format_size(limits.HEAD_BYTES)} at most."
+# Each TLS connection has a buffer of this size. At asyncio's own 256 KiB, they would outgrow the plan.
+sslproto.SSLProtocol.max_size = 32 * KIB
 
 _log = logging.getLogger(__name__)
 
@@ -92,7 +97,10 @@ class Acceptor:
     def __init__(self, server: web.Server) -> None:
         self._server, self._loop = server, asyncio.get_running_loop()
         self.cap = limits.MOST_CONNECTIONS
+        self.certificate: LiveCertificate | None = None
         self._connections: list[Connection] = []
+        self._handshakes: dict[asyncio.Task[None], float] = {}
+        """When each began. They count as idle connections."""
         self._listening: dict[socket.socket, asyncio.Task[None]] = {}
 
     def listen(self, host: str, port: int) -> None:
@@ -132,29 +140,53 @@ class Acceptor:
         with contextlib.ExitStack() as unless_taken:
             unless_taken.enter_context(client)
             self._connections = [each for each in self._connections if each.wire]
-            if len(self._connections) >= self.cap and not await self._close_an_idle_one():
+            certificate = self.certificate
+            if len(self._connections) + len(self._handshakes) >= self.cap and not await self._close_an_idle_one():
                 _log.warning("Requests were refused, as all %d of the gateway's connections were in use.", self.cap)
                 refusal = TurnedAwayError(503, f"All {self.cap} of the gateway's connections are in use.")
+                if certificate:  # an answer would take a handshake
+                    return
                 # Closing a socket with unread data would reset it, and the client would lose the answer.
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._loop.sock_recv(client, 256 * KIB), 0.02)
                 await self._loop.sock_sendall(client, _bare_response(refusal))
                 return
+            if certificate and not (context := certificate.context()):
+                return
             unless_taken.pop_all()
-        _, connection = await self._loop.connect_accepted_socket(lambda: Connection(self._server), client)
+        if certificate:
+            handshake = self._loop.create_task(self._connect(client, ssl=context, ssl_handshake_timeout=limits.HEAD_S))
+            self._handshakes[handshake] = time.monotonic()
+            handshake.add_done_callback(lambda task: self._end_handshake(task, client))
+        else:
+            await self._connect(client)
+
+    async def _connect(self, client: socket.socket, **tls: Any) -> None:
+        _, connection = await self._loop.connect_accepted_socket(lambda: Connection(self._server), client, **tls)
         self._connections.append(connection)
+
+    def _end_handshake(self, handshake: asyncio.Task[None], client: socket.socket) -> None:
+        self._handshakes.pop(handshake, None)
+        if handshake.cancelled() or handshake.exception():
+            _log.debug("A TLS handshake failed.")
+            self._loop.call_soon(client.close)  # after its transport, if it got one, has let go of it
 
     async def _close_an_idle_one(self) -> bool:
         """Close the connection that has been idle the longest. False if all are in use."""
-        while idle := {each: each.idle_since for each in self._connections if each.wire and each.idle_since}:
-            oldest = min(idle, key=idle.__getitem__)
-            if time.monotonic() - idle[oldest] >= _GRACE_S:
-                oldest.abort()
+        while idle := self._idle():
+            since, end = min(idle, key=lambda pair: pair[0])
+            if time.monotonic() - since >= _GRACE_S:
+                end()
                 return True
             await asyncio.sleep(0.01)
             if any(not each.wire for each in self._connections):
                 return True
         return False
+
+    def _idle(self) -> list[tuple[float, Callable[[], object]]]:
+        """Since when each has been, and what ends it."""
+        handshakes = [(since, task.cancel) for task, since in self._handshakes.items() if not task.cancelling()]
+        return [*handshakes, *((it.idle_since, it.abort) for it in self._connections if it.wire and it.idle_since)]
 
 
 def connection_of(request: web.BaseRequest) -> Connection:

@@ -29,6 +29,7 @@ _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
+    429: "rate_limit_error",
     502: "server_error",
     503: "unavailable_error",
 }

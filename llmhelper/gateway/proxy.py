@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -15,7 +16,8 @@ from llmhelper.engine.managed.lease import Lease
 from llmhelper.errors import LlmhelperError
 from llmhelper.gateway import limits
 from llmhelper.gateway.admission import Admission, Backend, RerouteError
-from llmhelper.gateway.checks import Bodies, Keys, check_headers, invalid_key, key_in
+from llmhelper.gateway.callers import Callers, Keys
+from llmhelper.gateway.checks import Bodies, check_headers, invalid_key, key_in
 from llmhelper.gateway.connections import connection_of
 from llmhelper.gateway.limits import TurnedAwayError
 from llmhelper.gateway.paths import RequestPath, read_path
@@ -24,8 +26,10 @@ from llmhelper.gateway.relay import Exchange, Relay, ResendError
 from llmhelper.gateway.reply import Reply
 from llmhelper.gateway.router import Router, edited
 from llmhelper.gateway.screening import BodySize, check_text, screen
+from llmhelper.gateway.trace import Trace
 from llmhelper.prompts.request import understand
 from llmhelper.prompts.routes import takes_slot
+from llmhelper.traffic import Story
 from llmhelper.units import KIB, MIB
 
 _KEYLESS_AT_ONCE = 16
@@ -51,6 +55,8 @@ class Rules:
     keys: Keys
     context: int
     api_prefix: str = ""
+    model: str = ""
+    """What usage is counted under, where there is one model."""
     ping_s: float = -1
     """The server's --sse-ping-interval."""
     cors_origins: str = "*"
@@ -71,6 +77,7 @@ class _Arrival:
     path: RequestPath
     body: bytes
     reply: Reply
+    trace: Trace
     arrived_at: float
     size: BodySize | None = None
     """None until it has passed screening."""
@@ -83,7 +90,8 @@ _OPEN_RULES = Rules(Keys(), context=MIB)
 class Proxy:
     """Make it on the event loop that will run it."""
 
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: Admission, on_story: Callable[[Story], None]) -> None:
+        self._on_story, self._callers = on_story, Callers()
         self._admission, self._relay, self._bodies = admission, Relay(), Bodies()
         self.rules = _OPEN_RULES
         self.router: Router | None = None
@@ -97,20 +105,35 @@ class Proxy:
         await self._relay.close()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        has_key = self.rules.keys.admit(request)
+        caller, trace = self.rules.keys.caller_of(request), None
         try:
             check_headers(request)
             path = read_path(request.rel_url.raw_path, request.rel_url.raw_query_string)
-            response = await (self._serve(request, path) if has_key else self._serve_keyless(request, path))
+            if caller is None:
+                response = await self._serve_keyless(request, path)
+            elif request.method == "POST" and takes_slot(route := self._route_of(path)):
+                trace = Trace(caller, route, self.rules.model)
+                with self._callers.counting(caller):
+                    response = await self._serve(request, path, trace)
+            else:
+                response = await self._serve(request, path, Trace(caller, self._route_of(path)))
         except TurnedAwayError as refusal:
             _log.debug("A request was refused with %d: %s", refusal.status, refusal.message, exc_info=True)
-            response = _response_for(refusal, self.rules.cors_headers(request))
+            response = _response_for(refusal, self.rules.cors_headers(request) | (trace.headers if trace else {}))
+            if trace:
+                trace.status = refusal.status
         except Exception:
             _log.exception("The gateway failed on a request.")
             raise
-        if not (has_key and request.content.is_eof()):
+        finally:
+            if trace:
+                self._on_story(trace.story())
+        if not (caller and request.content.is_eof()):
             response.force_close()
         return response
+
+    def _route_of(self, path: RequestPath) -> str:
+        return (self.router.addressed_by(path)[1] if self.router else path).route(self.rules.api_prefix) or ""
 
     async def _serve_keyless(self, request: web.BaseRequest, path: RequestPath) -> web.StreamResponse:
         """Which routes are open depends on the build, so the server is asked. It is sent no body."""
@@ -119,55 +142,62 @@ class Proxy:
             raise invalid_key()
         try:
             async with asyncio.timeout(limits.KEYLESS_S), contextlib.nullcontext() if path.is_probe else self._keyless:
-                return await self._pass_on_now(request, path)
+                return await self._pass_on_now(request, path, is_admitted=False)
         except TimeoutError:
             if request.transport:
                 request.transport.abort()
             raise asyncio.CancelledError from None
 
-    async def _pass_on_now(self, request: web.BaseRequest, path: RequestPath) -> web.StreamResponse:
+    async def _pass_on_now(self, request: web.BaseRequest, path: RequestPath, is_admitted: bool) -> web.StreamResponse:
         """Without holding it, and without making a switch wait for it."""
         backend, router = self._admission.backend, self.router
         if router:
-            if own := router.own_answer(request, path, self.rules.keys.admit(request)):
+            if own := router.own_answer(request, path, is_admitted):
                 own.headers.update(self.rules.cors_headers(request))
                 return own
             asked, path = router.addressed_by(path)
             backend = router.backend_if_loaded(asked)
         with contextlib.suppress(ResendError):
             if backend and backend.origin:
-                return await self._relay.carry(Exchange(request, path, Reply(request)), backend)
+                return await self._relay.carry(
+                    Exchange(request, path, Reply(request), is_admitted=is_admitted), backend
+                )
         if router:
             raise TurnedAwayError(503, "That model is not loaded, and this route loads none.")
         if _is_open(request, path):
             raise TurnedAwayError(503, "Loading model")
         raise invalid_key()
 
-    async def _serve(self, request: web.BaseRequest, path: RequestPath) -> web.StreamResponse:
+    async def _serve(self, request: web.BaseRequest, path: RequestPath, trace: Trace) -> web.StreamResponse:
         if _is_open(request, path) or (self.router and self.router.only_looks(request, path)):
             with connection_of(request).in_use():
-                return await self._pass_on_now(request, path)
+                return await self._pass_on_now(request, path, is_admitted=True)
         # Any client could otherwise read or replace any other's conversation.
         if "/slots/" in path.path and request.method not in _READING_METHODS:
             raise TurnedAwayError(403, "Slots are llmhelper's to manage. Use `llmhelper slots`.")
         async with self._bodies.of(request) as body:
-            rules, own_path = self.rules, self.router.addressed_by(path)[1] if self.router else path
-            route = own_path.route(rules.api_prefix) or ""
-            arrival = _Arrival(request, path, body, Reply(request, route), asyncio.get_running_loop().time())
+            rules, route = self.rules, trace.route
+            reply = Reply(request, route, trace.headers if takes_slot(route) else None)
+            arrival = _Arrival(request, path, body, reply, trace, asyncio.get_running_loop().time())
             # A refusal waits until the request's server is known, which may be another than these rules'.
             with contextlib.suppress(TurnedAwayError):
                 arrival.size = size = await self._screened(arrival, route, rules.context)
                 ping_s = self.router.ping_s_for(path, size.model) if self.router else None
                 arrival.reply.keep_alive(size.options, ping_s or rules.ping_s, rules.cors_headers(request))
             try:
-                return await self._serve_when_ready(arrival)
+                async with self._callers.unless_revoked(lambda: not (trace.exchange or self._is_admitted(request))):
+                    return await self._serve_when_ready(arrival)
             except TurnedAwayError as refusal:
                 if not arrival.reply.is_open:
                     raise
+                trace.status = refusal.status
                 await arrival.reply.fail(refusal.status, refusal.as_json().encode())
                 return arrival.reply.response
             finally:
                 arrival.reply.stop_pinging()
+
+    def _is_admitted(self, request: web.BaseRequest) -> bool:
+        return self.rules.keys.caller_of(request) is not None
 
     async def _serve_when_ready(self, arrival: _Arrival) -> web.StreamResponse:
         while True:
@@ -181,6 +211,7 @@ class Proxy:
         route = path.route(self.rules.api_prefix) or ""
         size = arrival.size or await self._screened(arrival, route, self.rules.context)
         name, arrival = router.name_for(asked or size.model), replace(arrival, path=path, size=size)
+        arrival.trace.model = name.name
         router.check_worth_loading(name, route, size)
         async with router.visit(name.server, arrival.arrived_at) as admission:
             if name.edits_requests and (
@@ -191,7 +222,9 @@ class Proxy:
 
     async def _serve_through(self, arrival: _Arrival, admission: Admission) -> web.StreamResponse:
         for _ in range(_ATTEMPTS):
-            backend = await admission.enter(arrival.arrived_at)
+            arrival.trace.entered_at = arrival.trace.exchange = None
+            arrival.trace.backend = backend = await admission.enter(arrival.arrived_at)
+            arrival.trace.entered_at, arrival.trace.model = time.monotonic(), self.rules.model or arrival.trace.model
             try:
                 return await self._deliver(arrival, admission, backend)
             except (ResendError, LlmhelperError):
@@ -204,7 +237,7 @@ class Proxy:
 
     async def _deliver(self, arrival: _Arrival, admission: Admission, backend: Backend) -> web.StreamResponse:
         request, path, body, quarantine = arrival.request, arrival.path, arrival.body, admission.quarantine
-        if not self.rules.keys.admit(request):  # they may have changed while it was held
+        if not self._is_admitted(request):  # they may have changed while it was held
             raise invalid_key()
         # The server reads its prefix as a regular expression, and would take other paths for it.
         if (route := path.route(backend.api_prefix)) is None:
@@ -225,6 +258,7 @@ class Proxy:
             async with _adapters_may_change(backend, request, route):
                 lease = await self._lease(arrival, backend, route, size, suspect)
                 exchange = Exchange(request, path, arrival.reply, lease, lambda: self._show(route, body))
+                arrival.trace.exchange = exchange
                 return await self._relayed(exchange, backend, suspect)
 
     async def _lease(self, arrival: _Arrival, backend: Backend, route: str, size: BodySize, suspect: _Suspect) -> Lease:
@@ -232,11 +266,12 @@ class Proxy:
         if request.method != "POST" or not takes_slot(route):
             return Lease(body)
         if backend.manager is None:
-            return await backend.queue.lease(body) if backend.queue else Lease(body)
+            return await backend.queue.lease(body, arrival.trace.caller.share) if backend.queue else Lease(body)
         return await backend.manager.lease(
             await self._off_loop(body, lambda: understand(route, body, size.values, size.options)),
             key_in(request.headers),
             request.remote or "",
+            arrival.trace.caller.share,
             arrival.reply.report_progress,
             suspect,
         )
@@ -254,7 +289,7 @@ class Proxy:
 
     async def _relayed(self, exchange: Exchange, backend: Backend, suspect: _Suspect) -> web.StreamResponse:
         def was_running() -> bool:
-            return exchange.has_headers or exchange.lease.is_running()
+            return exchange.status is not None or exchange.lease.is_running()
 
         try:
             return await self._relay.carry(exchange, backend)
@@ -283,5 +318,5 @@ def _is_open(request: web.BaseRequest, path: RequestPath) -> bool:
 
 
 def _response_for(refusal: TurnedAwayError, headers: dict[str, str]) -> web.Response:
-    retry = {"Retry-After": "5"} if refusal.status == 503 else {}
+    retry = {429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}.get(refusal.status, {})
     return web.json_response(text=refusal.as_json(), status=refusal.status, headers=headers | retry)

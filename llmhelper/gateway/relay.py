@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from yarl import URL
 from llmhelper.engine.managed.lease import Lease
 from llmhelper.gateway.admission import Backend
 from llmhelper.gateway.limits import TurnedAwayError
+from llmhelper.gateway.meter import Meter
 from llmhelper.gateway.pacing import Pacer
 from llmhelper.gateway.paths import RequestPath
 from llmhelper.gateway.recount import Recount
@@ -22,6 +24,7 @@ from llmhelper.shortage import is_shortage, warn_of
 _HOP_BY_HOP = frozenset(
     ("connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "trailer", "transfer-encoding")
 ) | {"upgrade", "expect"}
+_KEY_HEADERS = ("authorization", "x-api-key")
 _STALLED_S = 0.05
 # What a reply that is not streamed holds besides the answer, and what a token of that takes.
 _ENVELOPE_BYTES, _BYTES_PER_TOKEN = 700, 4
@@ -40,8 +43,14 @@ class Exchange:
     reply: Reply
     lease: Lease = field(default_factory=lambda: Lease(b""))
     on_accepted: Callable[[], None] = lambda: None
-    has_headers: bool = False
-    """The server's have come."""
+    is_admitted: bool = True
+    """Its caller has shown a key, if one is needed. Otherwise the server judges what was sent."""
+    sent_at: float = field(default_factory=time.monotonic)
+    status: int | None = None
+    """Once the server's headers have come."""
+    first_event_at: float | None = None
+    meter: Meter | None = None
+    is_complete: bool = False
     answer_tokens: int = 0
     """An estimate."""
     server_broke_off: bool = False
@@ -69,8 +78,12 @@ class Relay:
         try:
             url = URL(f"{backend.origin}{exchange.path.for_server}", encoded=True)
             headers = _end_to_end(request.headers, "content-length")
+            if backend.key and exchange.is_admitted:
+                headers = [pair for pair in headers if pair[0].lower() not in _KEY_HEADERS]
+                headers.append(("Authorization", f"Bearer {backend.key}"))
+            # Only `warmup record` reaches over TLS, and to this host's own gateway, by a name that it may not bear.
             async with self._session.request(
-                request.method, url, headers=headers, data=lease.body or None, allow_redirects=False
+                request.method, url, headers=headers, data=lease.body or None, allow_redirects=False, ssl=False
             ) as upstream:
                 await _pass_on(exchange, backend, upstream)
             return reply.response
@@ -97,7 +110,7 @@ class Relay:
 
 
 async def _pass_on(exchange: Exchange, backend: Backend, upstream: aiohttp.ClientResponse) -> None:
-    reply, lease, exchange.has_headers = exchange.reply, exchange.lease, True
+    reply, lease, exchange.status = exchange.reply, exchange.lease, upstream.status
     is_stream = upstream.content_length is None
     if not (is_stream and upstream.ok):  # the server is done, however slowly the client reads
         answer_tokens = max(0, (upstream.content_length or 0) - _ENVELOPE_BYTES) // _BYTES_PER_TOKEN
@@ -106,6 +119,7 @@ async def _pass_on(exchange: Exchange, backend: Backend, upstream: aiohttp.Clien
         raise ResendError
     if upstream.ok:
         exchange.on_accepted()
+        exchange.meter = Meter(is_stream=is_stream, is_anthropic=reply.dialect is MESSAGES) if lease.body else None
     elif reply.is_open:
         await reply.fail(upstream.status, await upstream.read())
         return
@@ -122,16 +136,20 @@ async def _pass_on(exchange: Exchange, backend: Backend, upstream: aiohttp.Clien
         async for chunk in upstream.content.iter_any():
             if is_stream and lease.body and await backend.has_torn_weights():
                 raise ResendError
+            exchange.first_event_at = exchange.first_event_at or (time.monotonic() if is_stream else None)
             exchange.answer_tokens += chunk.count(b"\n\n")
             await _write(exchange, recount.feed(chunk) if recount else chunk)
             pacer.passed_on(chunk)
     lease.finish(answer_tokens=exchange.answer_tokens)
     if recount:
         await _write(exchange, recount.feed(b""))
+    exchange.is_complete = True
 
 
 async def _write(exchange: Exchange, chunk: bytes) -> None:
     """The server finishes an answer whether or not it is read, so a slow client must not keep its slot."""
+    if exchange.meter:
+        exchange.meter.feed(chunk)
     stalled = asyncio.get_running_loop().call_later(_STALLED_S, exchange.lease.abandon, exchange.answer_tokens)
     try:
         await exchange.reply.write(chunk)

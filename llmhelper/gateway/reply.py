@@ -21,9 +21,9 @@ _PING = b":\n\n"
 class Reply:
     """Until a held stream's first ping or progress, nothing is sent, so that a refusal keeps its status."""
 
-    def __init__(self, request: web.BaseRequest, route: str = "") -> None:
+    def __init__(self, request: web.BaseRequest, route: str = "", headers: Mapping[str, str] | None = None) -> None:
         self._request, self._route, self.dialect = request, route, dialect_at(route)
-        self.response = web.StreamResponse()
+        self.response = web.StreamResponse(headers=headers)
         self.has_answer = False
         """The client has been sent some of the server's own reply."""
         self.has_announced = False

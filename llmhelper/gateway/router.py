@@ -35,6 +35,7 @@ class Listing:
 
     context: int
     ping_s: float
+    chats: bool
 
 
 @dataclass(frozen=True)
@@ -175,7 +176,8 @@ class Router:
         has_failed = name.server in self.scheduler.failures or not self.directory.listings[name.server].context
         status = {"value": _PHASES[resident.phase] if resident else "unloaded", "failed": has_failed and not resident}
         about = {"id": name.name, "aliases": name.aliases, "object": "model", "owned_by": "llmhelper"}
-        meta = {"n_ctx": self.directory.listings[name.server].context}
+        listing = self.directory.listings[name.server]
+        meta = {"n_ctx": listing.context, "chats": listing.chats}
         return about | {"created": self._created, "status": status, "meta": meta}
 
 

@@ -180,6 +180,8 @@ def _with_whole_paths(command: Command, settings: dict[str, object], notes: list
         if key in whole and not (written := str(whole[key])).startswith("hf:"):
             whole[key] = str(path := command.path_of(written))
             notes += [] if os.path.exists(path) else [f"{path} is not on this host."]  # noqa: PTH110
+    if isinstance(tls := whole.get("tls"), dict):
+        whole["tls"] = {key: str(command.path_of(written)) for key, written in tls.items()}
     if isinstance(listed := whole.get("args"), list):
         # Files are listed as `A,B`, and with scales as `A:0.5`.
         items = (

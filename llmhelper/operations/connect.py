@@ -3,18 +3,21 @@
 import json
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.plan.plan import DEFAULT_CONTEXT
-from llmhelper.profile.arguments import has_flag
+from llmhelper.profile.arguments import serves_chats
 from llmhelper.profile.names import ModelName, find_name
 from llmhelper.profile.values import suggestion
 from llmhelper.server.address import USUAL_MODEL, checked_url
 from llmhelper.server.keys import KEY_VARIABLE
+from llmhelper.server.offer import Offer, OfferedModel, offer_at
+from llmhelper.status import Status
 from llmhelper.supervisor.client import ManagedServer
 
-_NO_CHATS = ("--embedding", "--embeddings", "--rerank", "--reranking")
+# Clients give up after 2 to 10 minutes, and most take no ping for a sign of life. A long cold read takes longer.
+_TIMEOUT_MS = 3_600_000
 _CLAUDE_TIERS = ("HAIKU", "SONNET", "OPUS")
 
 
@@ -74,15 +77,43 @@ def connect(server: ManagedServer, client: str, url: str | None, model: str) -> 
     status = server.status()
     if not (address := status.url if url is None else checked_url(url, "--url")):
         raise LlmhelperError("No server has been started.", "Run `llmhelper start PROFILE`, or give `--url`.")
-    if not status.model_name:
-        return CLIENTS[name](_Server(address, model, status.context or DEFAULT_CONTEXT, status.needs_key))
-    names = [ModelName(each.name, each.name, tuple(each.aliases)) for each in status.models]
-    if not (found := find_name(names, model) or (names[0] if model == USUAL_MODEL else None)):
+    offer, caveats = (_offer_in(status), []) if url is None else _offer_at(address, status)
+    connection = CLIENTS[name](_chosen(address, offer, model))
+    return replace(connection, notes=[*caveats, *connection.notes])
+
+
+def _offer_in(status: Status) -> Offer:
+    models = [
+        OfferedModel(each.name, tuple(each.aliases), each.context or 0, serves_chats(each.command))
+        for each in status.models
+    ]
+    return Offer(status.needs_key, status.context, models if status.model_name else [])
+
+
+def _offer_at(url: str, own: Status) -> tuple[Offer, list[str]]:
+    """With a caveat if the server there does not say. It may be this home's, by a name that only its clients know."""
+    if (offer := offer_at(url)).context:
+        return offer, []
+    why = f"{url} did not give its context size"
+    if offer.needs_key:
+        why = f"{url} wants a key before it gives its context size, and {KEY_VARIABLE} holds none that it takes"
+    if own.url:
+        known = _offer_in(own)
+        return replace(known, needs_key=known.needs_key or offer.needs_key), [f"{why}. These are for {own.url}."]
+    guess = f"{DEFAULT_CONTEXT:,} tokens" + ("" if offer.needs_key else " and no key")
+    return offer, [f"{why}. These settings assume {guess}: check them, or run this again once it answers."]
+
+
+def _chosen(url: str, offer: Offer, model: str) -> _Server:
+    if not offer.models:
+        return _Server(url, model, offer.context or DEFAULT_CONTEXT, offer.needs_key)
+    names = [ModelName(each.name, each.name, each.aliases) for each in offer.models]
+    usual = next((each.name for each in offer.models if each.chats), names[0].name)
+    if not (found := find_name(names, model) or find_name(names, usual if model == USUAL_MODEL else model)):
         known = ", ".join(each.name for each in names)
         raise BadInputError(f"The server has no model {model!r:.60}.", f"Its models are {known}.")
-    chatting = [each for each in status.models if each.name == found.name or not has_flag(each.command, *_NO_CHATS)]
-    contexts = {each.name: each.context or DEFAULT_CONTEXT for each in chatting}
-    return CLIENTS[name](_Server(address, found.name, contexts.pop(found.name), status.needs_key, contexts))
+    contexts = {it.name: it.context or DEFAULT_CONTEXT for it in offer.models if it.chats or it.name == found.name}
+    return _Server(url, found.name, contexts.pop(found.name), offer.needs_key, contexts)
 
 
 def _json_file(path: str, document: object) -> SettingsFile:
@@ -93,7 +124,7 @@ def _opencode(server: _Server) -> Connection:
     key = {"apiKey": f"{{env:{KEY_VARIABLE}}}"} if server.has_key else {}
     provider = {
         "npm": "@ai-sdk/openai-compatible",
-        "options": {"baseURL": f"{server.url}/v1"} | key,
+        "options": {"baseURL": f"{server.url}/v1", "headerTimeout": _TIMEOUT_MS, "chunkTimeout": _TIMEOUT_MS} | key,
         "models": {
             name: {"limit": {"context": size, "output": _longest_answer(size)}}
             for name, size in server.contexts.items()
@@ -125,6 +156,7 @@ def _codex(server: _Server) -> Connection:
         'name = "llmhelper"',
         f"base_url = {json.dumps(server.url + '/v1', ensure_ascii=False)}",
         'wire_api = "responses"',
+        f"stream_idle_timeout_ms = {_TIMEOUT_MS}",
         *([f'env_key = "{KEY_VARIABLE}"'] if server.has_key else []),
     ]
     return Connection(
@@ -146,6 +178,8 @@ def _claude_code(server: _Server) -> Connection:
         # It would otherwise take the context to be far larger, and compact too late.
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(server.context),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(_longest_answer(server.context)),
+        "API_TIMEOUT_MS": str(_TIMEOUT_MS),
+        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(_TIMEOUT_MS),
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         "CLAUDE_CODE_DISABLE_WORKFLOWS": "1",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
@@ -162,18 +196,24 @@ def _pi(server: _Server) -> Connection:
     provider = {
         "baseUrl": f"{server.url}/v1",
         "api": "openai-completions",
-        "apiKey": KEY_VARIABLE if server.has_key else "none",
+        "apiKey": f"${KEY_VARIABLE}" if server.has_key else "none",
         "compat": {"supportsDeveloperRole": False},
         "models": [
             {"id": name, "contextWindow": size, "maxTokens": _longest_answer(size)}
             for name, size in server.contexts.items()
         ],
     }
+    # It would otherwise keep 16,384 tokens free and 20,000 as they are, and so compact a small context at each turn.
+    room = _longest_answer(min(server.contexts.values()))
+    settings = {"compaction": {"reserveTokens": room, "keepRecentTokens": room}, "httpIdleTimeoutMs": _TIMEOUT_MS}
     return Connection(
         "pi",
         server.url,
         shlex.join(["pi", "--provider", "llmhelper", "--model", server.model]),
-        [_json_file("~/.pi/agent/models.json", {"providers": {"llmhelper": provider}})],
+        [
+            _json_file("~/.pi/agent/models.json", {"providers": {"llmhelper": provider}}),
+            _json_file("~/.pi/agent/settings.json", settings),
+        ],
         key_variable=KEY_VARIABLE if server.has_key else None,
     )
 
@@ -182,7 +222,17 @@ def _aider(server: _Server) -> Connection:
     return Connection(
         "aider",
         server.url,
-        shlex.join(["aider", "--model", f"openai/{server.model}", "--map-refresh", "files"]),
+        shlex.join(
+            [
+                "aider",
+                "--model",
+                f"openai/{server.model}",
+                "--map-refresh",
+                "files",
+                "--timeout",
+                str(_TIMEOUT_MS // 1000),
+            ]
+        ),
         [],
         *server.keyed("OPENAI_API_KEY", OPENAI_API_BASE=f"{server.url}/v1"),
         ["`--map-refresh files` keeps the repository map, which comes early, from changing with each message."],
@@ -190,8 +240,15 @@ def _aider(server: _Server) -> Connection:
 
 
 def _qwen_code(server: _Server) -> Connection:
-    settings = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_MODEL": server.model}
-    return Connection("qwen-code", server.url, "qwen", [], *server.keyed("OPENAI_API_KEY", **settings))
+    variables = {
+        "OPENAI_BASE_URL": f"{server.url}/v1",
+        "OPENAI_MODEL": server.model,
+        "QWEN_CODE_MAX_OUTPUT_TOKENS": str(_longest_answer(server.context)),
+        "QWEN_STREAM_MAX_LIFETIME_MS": str(_TIMEOUT_MS),
+    }
+    limits = {"contextWindowSize": server.context, "timeout": _TIMEOUT_MS, "streamIdleTimeoutMs": _TIMEOUT_MS}
+    files = [_json_file("~/.qwen/settings.json", {"model": {"generationConfig": limits}})]
+    return Connection("qwen-code", server.url, "qwen", files, *server.keyed("OPENAI_API_KEY", **variables))
 
 
 CLIENTS: dict[str, Callable[[_Server], Connection]] = {

@@ -102,9 +102,14 @@ def start(server: ManagedServer, profile: str | None, port: int | None, progress
 
 
 def run_in_foreground(
-    server: ManagedServer, profile: str | None, port: int | None, progress: Progress, on_ready: Callable[[Status], None]
+    server: ManagedServer,
+    profile: str | None,
+    port: int | None,
+    progress: Progress,
+    on_ready: Callable[[Status], None],
+    echo: Callable[[str], None] | None = None,
 ) -> None:
-    """Be the supervisor, until a signal or `stop` ends the server."""
+    """Be the supervisor, until a signal or `stop` ends the server. `echo` gets each line of the log."""
     from llmhelper.supervisor.daemon import Supervisor
 
     request = request_for(server.home, profile, port)
@@ -113,7 +118,7 @@ def run_in_foreground(
             raise LlmhelperError(f"{status.profile!r} already runs at {status.url}.", "Run `llmhelper stop` first.")
         with _clearing_the_way(server, _planned(server, request, progress), STOP_DRAIN_S, progress) as planned:
             settled = registered(planned, os.getpid())
-    final = Supervisor(settled, progress).run(on_ready)
+    final = Supervisor(settled, progress, echo).run(on_ready)
     if final.error:
         raise LlmhelperError(final.error, final.remedy or "")
 

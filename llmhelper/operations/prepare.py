@@ -16,6 +16,7 @@ from llmhelper.builds.obtain import Supplier
 from llmhelper.builds.sizing import ask_sizes
 from llmhelper.digests import quick_checksum
 from llmhelper.engine.setup import CacheSetup
+from llmhelper.errors import BadInputError
 from llmhelper.files import locked
 from llmhelper.hardware.device import Device
 from llmhelper.home import Home
@@ -40,10 +41,12 @@ from llmhelper.prompts.prompt import SETTINGS
 from llmhelper.server.address import is_loopback, url_of
 from llmhelper.server.environment import server_environment
 from llmhelper.server.keys import api_keys
+from llmhelper.server.named_keys import keys_file, read_named_keys
+from llmhelper.server.tls import server_context
 from llmhelper.snapshots.identity import files_named_by, identify, self_test_key
 from llmhelper.snapshots.store import WRITES_VARIABLE, SnapshotStore, configured_limit
 from llmhelper.snapshots.verdicts import kept_verdict
-from llmhelper.status import SelfTest, Status
+from llmhelper.status import OPEN_TO_ANYONE, SelfTest, Status
 from llmhelper.supervisor.client import ManagedServer
 from llmhelper.supervisor.launch import Launch
 from llmhelper.supervisor.patience import Patience
@@ -52,6 +55,7 @@ from llmhelper.units import KIB
 
 # glibc would keep evicted cache entries in its heap, where the plan does not count them.
 _RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(256 * KIB)}
+_NOT_ENFORCED = "Without the gateway the named keys do not work. Only those of `api_key_file` do."
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,8 @@ class Prepared:
         host = self.inputs.profile.host
         if is_loopback(host) or self.inputs.api_key:
             return list(self.plan.warnings)
-        return [*self.plan.warnings, f"Anyone who can reach {host} can use this server. Set `api_key_file`."]
+        remedy = "Run `llmhelper keys add NAME`." if self.inputs.profile.gateway else "Set `api_key_file`."
+        return [*self.plan.warnings, f"{OPEN_TO_ANYONE} {host} can use this server. {remedy}"]
 
 
 def read_inputs(home: Home, request: Request) -> Inputs:
@@ -109,6 +114,11 @@ def inputs_as_far_as_sound(home: Home, request: Request, problems: Problems) -> 
     address, keys = {"host": request.host or written.host, "port": request.port or written.port}, tuple[str, ...]()
     with problems.noted():
         keys = api_keys(written)
+    try:
+        if written.tls:
+            server_context(written.tls)
+    except BadInputError as error:
+        problems.add(written.error("tls", error.message, error.remedy))
 
     def inputs_of(profile: Profile) -> Inputs:
         bodies = []
@@ -206,7 +216,8 @@ def make_launch(
     profile = inputs.profile
     store = SnapshotStore(home.snapshots, configured_limit())
     identity = identify(profile, prepared.build, prepared.model, plan, home.memos, progress)
-    url = url_of(profile.host, profile.port, profile.api_prefix)
+    url = url_of(profile.host, profile.port, profile.api_prefix, "https" if profile.tls else "http")
+    has_named_keys = _has_named_keys(server, inputs)
     status = Status(
         name=server.name,
         state="starting",
@@ -221,9 +232,10 @@ def make_launch(
         slots=plan.slots,
         context=plan.context,
         memory=plan.memory,
-        try_command=_try_command(url, inputs),
-        warnings=prepared.warnings,
-        needs_key=inputs.api_key is not None,
+        try_command=_try_command(url, inputs, has_named_keys),
+        warnings=prepared.warnings + [_NOT_ENFORCED] * (has_named_keys and not profile.gateway),
+        needs_key=inputs.api_key is not None or has_named_keys,
+        takes_named_keys=profile.gateway,
         metrics_url=url_of(profile.metrics_host, profile.metrics_port, "/metrics") if profile.metrics_port else None,
     )
     launch = Launch(
@@ -282,14 +294,28 @@ def _replanned(
     return replace(new, cache=cache, patience=old.patience, log_level=old.log_level).with_keys(old.api_keys)
 
 
-def _try_command(url: str, inputs: Inputs) -> str:
+def _has_named_keys(server: ManagedServer, inputs: Inputs) -> bool:
+    """Raises BadInputError where a start would open a server that they have kept closed."""
+    if read_named_keys(server.folder) is None:
+        return False
+    if not (inputs.profile.gateway or inputs.api_key):
+        raise inputs.profile.error(
+            "gateway",
+            "this server has named keys, which only the gateway can check.",
+            f"Add `gateway: true`. To open the server to everyone, delete {keys_file(server.folder)}.",
+        )
+    return True
+
+
+def _try_command(url: str, inputs: Inputs, has_named_keys: bool) -> str:
     name = inputs.profile.served_as
     body = next((body for body in inputs.bodies if body.can_be_sent_as_is and not name), None)
     hello = ({"model": name} if name else {}) | {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
     route = body.dialect.route if body else "/v1/chat/completions"
     data = f"@{body.file}" if body else json.dumps(hello)
     curl = ["curl", "-s", url + route, "-H", "Content-Type: application/json", "-d", data]
-    if not inputs.api_key:
+    curl += ["--cacert", str(inputs.profile.tls.certificate)] if inputs.profile.tls else []
+    if not (inputs.api_key or has_named_keys):
         return shlex.join(curl)
     # printf is a shell built-in, so the key appears in no process's arguments.
     return "printf 'Authorization: Bearer %s' \"$KEY\" | " + shlex.join([*curl, "-H", "@-"])

@@ -111,6 +111,7 @@ def show_profile(home: Home, reference: str) -> Shown:
 def _settings_of(profile: Profile, keys: Iterable[str]) -> dict[str, Any]:
     settings = {key: getattr(profile, key) for key in keys}
     settings |= {"idle": f"{profile.idle:g}s"} if settings.get("idle") else {}
+    settings |= {"tls": vars(profile.tls)} if settings.get("tls") else {}
     return dict(json.loads(json.dumps(settings, default=str)))
 
 

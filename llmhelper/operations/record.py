@@ -51,7 +51,7 @@ def _by_listening(status: Status, file: Path, port: int, timeout_s: float, progr
     listener.proxy.taps.append(recorder.see)
     served = urlsplit(status.url or "") if status.state == "ready" else None
     try:
-        backend = Backend(f"http://{served.netloc}", served.path) if served else Backend(None)
+        backend = Backend(f"{served.scheme}://{served.netloc}", served.path) if served else Backend(None)
         listener.on_loop(lambda: listener.admission.set(backend))
         listener.listen((LOOPBACK, port))
         progress(f"Point a client at {url_of(LOOPBACK, port, served.path if served else '')} and send a chat")

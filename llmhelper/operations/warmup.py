@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from urllib.parse import quote
 
 from llmhelper.diagnose.baseline import Comparison, compare
 from llmhelper.engine.remote import warm_remote
@@ -13,7 +12,7 @@ from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.operations.prepare import warmup_bodies
 from llmhelper.profile.loader import load_profile
 from llmhelper.progress import Progress
-from llmhelper.prompts.bodies import Body, load_bodies
+from llmhelper.prompts.bodies import load_bodies
 from llmhelper.server.address import checked_url
 from llmhelper.server.api import RefusedError, ServerApi
 from llmhelper.server.keys import KEY_VARIABLE, api_keys, key_from_environment
@@ -63,9 +62,16 @@ def run_warmup(
         for prefix in status.prefixes
         if prefix.files and (not paths or set(map(Path, prefix.files)) & set(paths))
     ]
-    own_routes = f"/upstream/{quote(profile.served_as, safe='')}" if profile.served_as else ""
-    api = ServerApi(f"{status.url}{own_routes}", next(iter(api_keys(profile)), None) or key_from_environment())
-    return _report(judged, status.warnings, min_reuse, api, earlier, given or bodies)
+    compared, kept = [], _least_kept(min_reuse)
+    if earlier and status.takes_named_keys:  # the supervisor needs no caller's key, and no TLS
+        lists = {"baseline": list(map(asdict, earlier)), "bodies": list(map(asdict, given or bodies))}
+        compared = [
+            Comparison(**it) for it in server.ask_for("compared", {"do": "compare", "kept": kept} | lists)["all"]
+        ]
+    elif earlier:
+        api = ServerApi(status.url or "", next(iter(api_keys(profile)), None) or key_from_environment())
+        compared = compare(api, earlier, given or bodies, kept)
+    return _report(judged, status.warnings, min_reuse, compared)
 
 
 def run_warmup_at(
@@ -94,7 +100,8 @@ def run_warmup_at(
         remedy = f"Put its key in {KEY_VARIABLE}." if refusal.status == 401 else "Give the URL of a llama-server."
         raise LlmhelperError(f"{url} refused to tokenize: {refusal.message}.", remedy) from None
     warming = warm_remote(api, bodies, progress)
-    return _report(warming.statuses, warming.warnings, min_reuse, api, earlier, bodies)
+    compared = compare(api, earlier, bodies, _least_kept(min_reuse)) if earlier else []
+    return _report(warming.statuses, warming.warnings, min_reuse, compared)
 
 
 def _merged(reports: dict[str, WarmupReport]) -> WarmupReport:
@@ -118,15 +125,13 @@ def _accepts(prefix: PrefixStatus, min_reuse: float | None) -> bool:
     return prefix.warm if min_reuse is None else prefix.prompt_tokens > 0 and prefix.reuse >= min_reuse
 
 
+def _least_kept(min_reuse: float | None) -> float:
+    return _USUALLY_KEPT if min_reuse is None else min_reuse
+
+
 def _report(
-    prefixes: list[PrefixStatus],
-    warnings: list[str],
-    min_reuse: float | None,
-    api: ServerApi,
-    baseline: list[Body],
-    bodies: list[Body],
+    prefixes: list[PrefixStatus], warnings: list[str], min_reuse: float | None, compared: list[Comparison]
 ) -> WarmupReport:
-    compared = compare(api, baseline, bodies, _USUALLY_KEPT if min_reuse is None else min_reuse) if baseline else []
     passed = all(_accepts(prefix, min_reuse) for prefix in prefixes) and all(each.passed for each in compared)
     warm = bool(prefixes) and all(prefix.warm for prefix in prefixes)
     return WarmupReport(bool(prefixes) and passed, warm, min_reuse, prefixes, warnings, compared)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from rich.console import Group
 from textual.app import App, ComposeResult
-from textual.binding import BindingType
+from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.geometry import Size
 from textual.message import Message
@@ -18,7 +18,8 @@ from textual.widgets import Footer
 from llmhelper.errors import LlmhelperError
 from llmhelper.operations.profiles import Listed, profiles_near
 from llmhelper.operations.watch import Reading, take_reading
-from llmhelper.panel import actions, boxes, drawing
+from llmhelper.panel import actions, boxes, drawing, lists
+from llmhelper.panel.browsing import Browser, Page, Prompt
 from llmhelper.panel.dialogs import Confirmation, ProfileChoice
 from llmhelper.status import Status
 from llmhelper.supervisor.client import ManagedServer
@@ -27,6 +28,7 @@ from llmhelper.units import format_size
 
 _SPANS_S = (300, 1800, 3 * 3600, 24 * 3600)
 _REFRESH_S = 1
+_EVERYWHERE = ("view", "command", "help", "next_model")
 # Someone whose last request is this recent is likely to send another.
 _STILL_AT_WORK_S = 300
 _THEME = Theme(
@@ -70,14 +72,22 @@ class Panel(App[None]):
     TITLE = "llmhelper panel"
     ENABLE_COMMAND_PALETTE = False
     BINDINGS: ClassVar[list[BindingType]] = [
+        ("1", "view('requests')", "requests"),
+        ("2", "view('prefixes')", "prefixes"),
+        ("3", "view('usage')", "usage"),
+        Binding("0", "view('')", show=False),
+        Binding("enter", "open_requests", show=False),
+        Binding("slash", "open_requests(True)", show=False),
+        Binding("colon", "command", show=False),
         ("p", "choose_profile", "profile"),
         ("m", "next_model", "model"),
-        ("w", "warm", "warm"),
-        ("s", "save", "save slots"),
+        Binding("w", "warm", show=False),
+        Binding("s", "save", show=False),
         ("r", "restart", "restart"),
         ("x", "stop", "stop"),
-        ("t", "next_span", "time"),
-        ("l", "toggle_log", "log"),
+        Binding("t", "next_span", show=False),
+        Binding("l", "toggle_log", show=False),
+        Binding("question_mark", "help", "keys", key_display="?"),
         ("q", "quit", "quit"),
     ]
 
@@ -118,6 +128,33 @@ class Panel(App[None]):
 
     def on_call(self, call: Call) -> None:
         call.work()
+
+    async def action_view(self, name: str) -> None:
+        """With no name, the dashboard."""
+        while len(self.screen_stack) > 1:
+            await self.pop_screen()
+        if name:
+            await self.push_screen(Browser(name, lambda: self._server))
+
+    async def action_open_requests(self, filters: bool = False) -> None:
+        await self.action_view("requests")
+        if filters and isinstance(self.screen, Browser):
+            self.screen.action_filter()
+
+    def action_command(self) -> None:
+        def obey(typed: str | None) -> None:
+            found = next((it for it in ("quit", "dashboard", *lists.VIEWS) if typed and it.startswith(typed)), None)
+            if found == "quit":
+                self.exit()
+            elif found:
+                self.call_later(self.action_view, found if found in lists.VIEWS else "")
+            elif typed:
+                self.notify(f"There is no view {printable(typed)!r}.", severity="warning", markup=False)
+
+        self.push_screen(Prompt(": dashboard, requests, prefixes, usage or quit"), obey)
+
+    def action_help(self) -> None:
+        self.push_screen(Page("keys", lists.help_lines))
 
     def action_next_span(self) -> None:
         self._span = (self._span + 1) % len(_SPANS_S)
@@ -161,7 +198,8 @@ class Panel(App[None]):
         """While a question is open, only its own keys count."""
         if action == "next_model" and not self.reading.status.model_name:
             return False
-        return len(self.screen_stack) == 1 or action == "quit"
+        is_browsing = isinstance(self.screen_stack[-1], Browser | Page) and action in _EVERYWHERE
+        return len(self.screen_stack) == 1 or action == "quit" or is_browsing
 
     def _who_is_there(self, only_running: bool = False) -> str | None:
         status, overview = self.reading.status, self.reading.overview

@@ -112,6 +112,8 @@ def prefixes(reading: Reading, width: int, height: int) -> list[Text]:
         lines.append(text(("● ", GOOD) if prefix.warm else ("○ ", BAD), name, (figures, MUTED if prefix.warm else BAD)))
         if prefix.reason:
             lines.append(text((f"  {prefix.reason}", MUTED)))
+    if (gateway := reading.status.gateway) and gateway.snapshots:
+        lines.append(text((f"Holds {gateway.holdings}", MUTED)))
     return _fitted(lines, height) or [text(("None.", MUTED))]
 
 

@@ -33,7 +33,7 @@ _REFUSALS = {
         "--no-slots": "warm-up reads /slots to keep out of clients' way",
         "--log-disable": "reuse is counted from the server's log",
         "--reuse-port": "two servers on one port would split the cache",
-        "--ssl-key-file --ssl-cert-file": "llmhelper speaks plain HTTP to the server; put a TLS proxy in front",
+        "--ssl-key-file --ssl-cert-file": "TLS is the gateway's, by the profile's `tls` key",
         "--models-dir --models-preset": "a profile has `models`, which `llmhelper profiles import` can write",
         "-hft --hf-token": "a token does not belong on a command line; set HF_TOKEN",
         "-h --help --usage --version --list-devices": "the server would exit at once",
@@ -129,3 +129,7 @@ def _spelled_for_server(word: str) -> list[str]:
 
 def _expand_home(word: str) -> str:
     return os.path.expanduser(word) if word.startswith("~/") else word  # noqa: PTH111
+
+
+def serves_chats(arguments: Sequence[str]) -> bool:
+    return not has_flag(arguments, "--embedding", "--embeddings", "--rerank", "--reranking")

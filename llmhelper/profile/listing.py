@@ -119,7 +119,9 @@ class _Listing:
             raise section.error("profile", f"there is no file {path}.", "Paths are relative to the profile's folder.")
         if not (profile := self._read(path)):
             return None
-        for key in (it for it in ("api_key_file", "cache_sharing") if it in profile.lines and it not in shared.lines):
+        for key in (
+            it for it in ("api_key_file", "cache_sharing", "tls") if it in profile.lines and it not in shared.lines
+        ):
             self._problems.add(profile.error(key, "this would not hold here.", f"Set it in {section.path} too."))
         inherited = profile.idle if "idle" in profile.lines else shared.idle
         return profile.model_copy(update={"idle": _parsed(section, "idle", values.idle_seconds, inherited)})

@@ -17,6 +17,8 @@ from llmhelper.units import KIB, parse_count
 SIZE_LIMIT = 256 * KIB
 
 _KEYS = ("version", *Settings.model_fields, "models")
+# With any of these, a profile's one model is served as several are.
+_ON_DEMAND = ("idle", "defaults", "overrides")
 
 
 def load_profile(path: Path) -> Profile:
@@ -64,11 +66,13 @@ def _of_one_model(top: Section, problems: Problems, is_listed: bool) -> Profile 
         return profile
     if profile.max_loaded:
         problems.add(top.error("max_loaded", "this profile has one model.", "Remove the key, or write `models`."))
-    if asking := [key for key in ("idle", "defaults", "overrides") if getattr(profile, key)]:
+    if asking := [key for key in (*_ON_DEMAND, "tls") if getattr(profile, key)]:
         if "gateway" in top.written and not profile.gateway:
             problems.add(top.error(asking[0], "only the gateway can do this.", "Remove `gateway: false`."))
+        profile = profile.model_copy(update={"gateway": True})
+    if set(asking) & set(_ON_DEMAND):
         name = ModelName(profile.name, profile.name, ("*",), profile.defaults, profile.overrides)
-        listed = profile.model_copy(update={"gateway": True, "names": (name,)})
+        listed = profile.model_copy(update={"names": (name,)})
         return listed.model_copy(update={"models": (listed,)})
     if profile.cache_sharing == "per_key" and not profile.gateway:
         problems.add(top.error("cache_sharing", "only the gateway can keep keys apart.", "Add `gateway: true`."))

@@ -13,12 +13,23 @@ from llmhelper.profile import values
 from llmhelper.profile.arguments import has_flag, value_of
 from llmhelper.profile.names import ModelName, find_name
 from llmhelper.profile.target import AUTO, Target
-from llmhelper.profile.values import HubModel, MemoryShare, Written
+from llmhelper.profile.values import HubModel, MemoryShare, TlsFiles, Written
 
 FORMAT_VERSION = 1
 KV_TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 SERVER_KEYS = frozenset(
-    ["host", "port", "metrics_host", "metrics_port", "memory", "api_key_file", "gateway", "cache_sharing", "max_loaded"]
+    [
+        "host",
+        "port",
+        "metrics_host",
+        "metrics_port",
+        "memory",
+        "api_key_file",
+        "gateway",
+        "cache_sharing",
+        "max_loaded",
+        "tls",
+    ]
 )
 """Those that concern all of a profile's models."""
 
@@ -73,6 +84,7 @@ class Settings(BaseModel):
     max_loaded: Annotated[int | None, BeforeValidator(values.auto_or_count(1, 256))] = None
     defaults: Annotated[dict[str, Any], BeforeValidator(values.request_keys)] = {}
     overrides: Annotated[dict[str, Any], BeforeValidator(values.request_keys)] = {}
+    tls: Annotated[TlsFiles | None, _relative(values.tls)] = None
 
 
 @dataclass(frozen=True)

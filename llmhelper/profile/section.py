@@ -119,7 +119,9 @@ class Section:
             found.notes.append("Put the key in the file that `api_key_file` names, one key to a line.")
         problems.add(self._refusal_of(refused, found.settings, found.notes))
         # With these keys the rest is checked as it will be once they are pasted.
-        usable = {key: str(value) for key, value in found.settings.items() if key not in ("args", "api_key_file")}
+        usable = {
+            key: str(value) for key, value in found.settings.items() if key not in ("args", "api_key_file", "tls")
+        }
         written = usable | written | {"args": values.words(found.settings.get("args", []))}
         return Section(self.path, written, dict.fromkeys(usable, self.lines["args"]) | self.lines)
 

@@ -75,6 +75,9 @@ def translate(
     found.keys = [key for listed in flags.take_all("--api-key") for key in listed.split(",") if key]
     if key_file := flags.take("--api-key-file"):
         found.settings["api_key_file"] = key_file
+    certificate, key_of_it = flags.take("--ssl-cert-file"), flags.take("--ssl-key-file")
+    if certificate or key_of_it:
+        found.settings["tls"] = {"certificate": certificate or key_of_it, "key": key_of_it or certificate}
     _take_the_rest(flags, found)
     return found
 

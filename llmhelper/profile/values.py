@@ -45,6 +45,13 @@ class MemoryShare:
         return f"{self.fraction * 100:g}%" if self.fraction else f"{(self.size or 0) // MIB}MiB"
 
 
+@dataclass(frozen=True)
+class TlsFiles:
+    certificate: Path
+    """With any intermediate certificates after it."""
+    key: Path
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str | None:
     close = difflib.get_close_matches(word[:100].lower(), list(choices), n=1)
     return close[0] if close else None
@@ -191,6 +198,12 @@ def path(written: Written, folder: Path) -> Path:
 
 def paths(written: Written, folder: Path) -> tuple[Path, ...]:
     return tuple(dict.fromkeys(path(item, folder) for item in _listed(written)))
+
+
+def tls(written: Written, folder: Path) -> TlsFiles:
+    if not isinstance(written, dict) or written.keys() != {"certificate", "key"}:
+        raise ValueError("this needs two files. Write `tls: {certificate: fullchain.pem, key: privkey.pem}`.")
+    return TlsFiles(path(written["certificate"], folder), path(written["key"], folder))
 
 
 def program(written: Written, folder: Path) -> Path:

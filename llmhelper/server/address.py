@@ -15,10 +15,10 @@ LOOPBACK = "127.0.0.1"
 _WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
 
-def url_of(host: str, port: int, path: str = "") -> str:
+def url_of(host: str, port: int, path: str = "", scheme: str = "http") -> str:
     """The URL that reaches the server from this machine."""
     reachable = _WILDCARDS.get(host, host)
-    return f"http://[{reachable}]:{port}{path}" if ":" in reachable else f"http://{reachable}:{port}{path}"
+    return f"{scheme}://[{reachable}]:{port}{path}" if ":" in reachable else f"{scheme}://{reachable}:{port}{path}"
 
 
 def checked_url(text: str, what: str) -> str:

@@ -10,7 +10,7 @@ from llmhelper.home import Home
 from llmhelper.progress import Progress, silent
 from llmhelper.server.process import ProcessId, marked_by
 from llmhelper.shortage import warning_only
-from llmhelper.status import ModelStatus, Status
+from llmhelper.status import OPEN_TO_ANYONE, ModelStatus, Status
 from llmhelper.supervisor import control
 from llmhelper.supervisor.patience import SERVER_GRACE_S, STOP_DRAIN_S
 from llmhelper.supervisor.record import Record, load_record
@@ -66,6 +66,9 @@ class ManagedServer:
 
     def status(self) -> Status:
         status = self._status()
+        if status.takes_named_keys and (self.folder / "keys.json").exists():  # the first may have been added since
+            warnings = [each for each in status.warnings if OPEN_TO_ANYONE not in each]
+            status = replace(status, needs_key=True, warnings=warnings)
         if status.models or not status.profile:
             return status
         return replace(status, models=[ModelStatus.of(status.profile, status)])

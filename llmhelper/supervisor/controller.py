@@ -7,9 +7,11 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from datetime import date
 from typing import TYPE_CHECKING, Any
 
+from llmhelper.diagnose.baseline import compare
 from llmhelper.diagnose.explaining import Explanation
 from llmhelper.engine.served import NoSnapshotsError, ServedCache
 from llmhelper.engine.warming import LAPSES, NEW_DAY, Found, Warmer, Warming, failed_warming, lapsed
@@ -20,6 +22,7 @@ from llmhelper.prompts.conversion import Json
 from llmhelper.shortage import warning_only
 from llmhelper.snapshots.labels import Label, Labels
 from llmhelper.supervisor.launch import Launch
+from llmhelper.traffic import CachedPrefix
 
 if TYPE_CHECKING:
     from llmhelper.engine.managed.manager import CacheManager
@@ -92,6 +95,14 @@ class CacheController(ABC):
         with self._reporting(bodies):
             progress("Finding the prefixes")
             self._conclude(self._warmer.warm(self._warmer.find(bodies), progress))
+
+    def compare(self, baseline: list[Json], bodies: list[Json], least_kept: float) -> list[Json]:
+        """For a command, which has no key that the gateway would take."""
+        earlier, later = ([Body(**each) for each in listed] for listed in (baseline, bodies))
+        return list(map(asdict, compare(self._cache.api, earlier, later, least_kept)))
+
+    def tree(self) -> list[CachedPrefix]:
+        return []
 
     def identity(self) -> dict[str, Any]:
         try:

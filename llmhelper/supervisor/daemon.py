@@ -4,8 +4,8 @@ import logging
 import os
 import signal
 from collections.abc import Callable
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
 
 from llmhelper import logs
 from llmhelper.errors import LlmhelperError
@@ -25,14 +25,22 @@ from llmhelper.supervisor.serving import Services, Serving
 from llmhelper.supervisor.status_store import StatusStore
 from llmhelper.text import headline_of
 
+if TYPE_CHECKING:
+    from llmhelper.telemetry.exporter import Figures
+
 _log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    def __init__(self, launch: AnyLaunch, progress: Progress = silent) -> None:
-        self._status_store, journal = StatusStore(launch.record, launch.folder), Journal(launch.folder)
-        self._log_handler, self._monitors = JournalHandler(journal), Monitors(lambda: self._serving.figures())
-        self._services = Services(self._status_store, journal, Front(raise_descriptor_limit()), self._monitors)
+    def __init__(
+        self, launch: AnyLaunch, progress: Progress = silent, echo: Callable[[str], None] | None = None
+    ) -> None:
+        """`echo` is given each line of the log too."""
+        self._status_store, journal = StatusStore(launch.record, launch.folder), Journal(launch.folder, echo)
+        self._log_handler, self._monitors = JournalHandler(journal), Monitors(self._figures)
+        self._services = Services(
+            self._status_store, journal, Front(raise_descriptor_limit(), launch.folder), self._monitors
+        )
         self._monitor = Monitor(launch.folder, self._monitors.meters)
         self._serving = self._serving_for(launch, progress)
         self._successor: AnyLaunch | None = None
@@ -109,7 +117,9 @@ class Supervisor:
             case "overview":
                 overview = self._serving.overview(request.get("model"), request["span_s"], request["columns"])
                 return {"overview": asdict(overview)}
-            case "warm" | "save" | "restore" | "identity" | "explain":
+            case "tree":
+                return {"tree": list(map(asdict, self._serving.tree(request.get("model"))))}
+            case "warm" | "save" | "restore" | "identity" | "explain" | "compare":
                 return self._serving.tend(request, progress) or asdict(self._status(request.get("model")))
         return asdict(self._status(request.get("model")))
 
@@ -123,6 +133,10 @@ class Supervisor:
                 self._serving.hand_over(drain_s)
             self._successor = launch
             self._status_store.announce(launch.record, activity="Stopping the server")
+
+    def _figures(self) -> "list[Figures]":
+        first, *others = self._serving.figures()
+        return [replace(first, callers=self._services.front.usage()), *others]
 
     def _status(self, model: str | None = None) -> Status:
         return self._serving.status(model, self._log_handler.recent_warnings)

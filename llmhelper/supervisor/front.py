@@ -2,16 +2,22 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from llmhelper.errors import LlmhelperError
 from llmhelper.profile.arguments import number_after, value_of
 from llmhelper.profile.schema import Profile
 from llmhelper.server.death import Death
+from llmhelper.server.named_keys import LiveKeys
+from llmhelper.server.tls import LiveCertificate
 from llmhelper.snapshots.loaded import LoadedWeights
 from llmhelper.snapshots.snapshot import Tier
 from llmhelper.status import GatewayStatus
-from llmhelper.supervisor.launch import AnyLaunch, Launch
+from llmhelper.supervisor.launch import AnyLaunch, Launch, SetLaunch
+from llmhelper.telemetry.ledger import Ledger
+from llmhelper.traffic import Used
 
 if TYPE_CHECKING:
     import asyncio
@@ -20,6 +26,7 @@ if TYPE_CHECKING:
     from llmhelper.gateway.admission import Admission, Backend
     from llmhelper.gateway.listener import Listener
     from llmhelper.gateway.router import Router
+    from llmhelper.telemetry.recorder import StoryRecorder
 
 _T = TypeVar("_T")
 _SERVERS_OWN_PING_S = 30
@@ -30,9 +37,10 @@ def ping_s_of(profile: Profile) -> float:
 
 
 class Front:
-    def __init__(self, descriptors: int) -> None:
-        """`descriptors` is the most files that this process may have open."""
-        self._descriptors = descriptors
+    def __init__(self, descriptors: int, folder: Path) -> None:
+        """`descriptors` is the most files that this process may have open, and `folder` is the server's."""
+        self._descriptors, self._folder, self._named_keys = descriptors, folder, LiveKeys(folder)
+        self._recorder: StoryRecorder | None = None
         self._listener: Listener | None = None
         self._admission: Admission | None = None
         self._is_wanted = self._is_of_one_model = False
@@ -68,22 +76,28 @@ class Front:
         self._is_wanted = launch.profile.gateway
         if self._is_wanted and not self._listener:
             from llmhelper.gateway.listener import Listener
+            from llmhelper.telemetry.recorder import StoryRecorder
 
-            self._listener = Listener()
+            self._recorder = StoryRecorder(self._folder)
+            self._listener = Listener(self._recorder.add)
             self._admission = self._listener.admission
         if admission := self._admission:
             admission.most_held, admission.hold_s = launch.patience.most_held, launch.patience.hold_s
             admission.context = launch.longest_prompt
         if self._listener and not self._is_of_one_model:
-            from llmhelper.gateway.checks import Keys
+            from llmhelper.gateway.callers import Keys
             from llmhelper.gateway.connections import connection_cap
             from llmhelper.gateway.proxy import Rules
 
-            self._listener.acceptor.cap = connection_cap(self._descriptors, launch.patience.most_held)
+            acceptor, tls = self._listener.acceptor, launch.profile.tls
+            acceptor.cap = connection_cap(self._descriptors, launch.patience.most_held)
+            if tls != (acceptor.certificate and acceptor.certificate.files):
+                acceptor.certificate = LiveCertificate(tls) if tls else None
             self._listener.proxy.rules = Rules(
-                Keys(launch.api_keys),
+                Keys(launch.api_keys, self._named_keys, most_at_once=acceptor.cap // 2),
                 launch.longest_prompt,
                 launch.api_prefix,
+                model="" if isinstance(launch, SetLaunch) else launch.profile.name,
                 ping_s=ping_s_of(launch.profile),
                 cors_origins=value_of(launch.profile.all_args, "--cors-origins") or "*",
             )
@@ -118,7 +132,7 @@ class Front:
         if self._admission:
             self._admission.quarantine.pardon()
 
-    def open(self, launch: Launch, manager: "CacheManager | None", weights: LoadedWeights) -> None:
+    def open(self, launch: Launch, manager: "CacheManager | None", weights: LoadedWeights, ledger: Ledger) -> None:
         """Let requests through. After a switch to no gateway, those that are held or connected are still served."""
         if self._listener:
             from llmhelper.engine.managed.queueing import SlotQueue
@@ -126,7 +140,10 @@ class Front:
 
             origin = launch.url.removesuffix(launch.api_prefix)
             queue = SlotQueue(launch.cache.plan.slots) if self._is_wanted and manager is None else None
-            self._set(Backend(origin, launch.api_prefix, manager, weights if self._is_wanted else None, queue))
+            backend = Backend(origin, launch.api_prefix, manager, read_speed=ledger.read_speed)
+            self._set(
+                replace(backend, weights=weights, queue=queue, key=launch.api_key) if self._is_wanted else backend
+            )
 
     def refuse(self, why: str) -> None:
         self._set(None, None if self._is_of_one_model else why)
@@ -134,6 +151,12 @@ class Front:
     def close(self) -> None:
         if self._listener:
             self._listener.close()
+        if self._recorder:
+            self._recorder.close()
+
+    def usage(self) -> list[Used]:
+        """Since the supervisor began."""
+        return list(self._recorder.since_start.values()) if self._recorder else []
 
     def _set(self, backend: "Backend | None", refusal: str | None = None) -> None:
         if admission := self._admission:
@@ -164,4 +187,6 @@ class Front:
             memory_bytes=in_memory,
             disk_bytes=manager.index.bytes_in(Tier.DISK),
             written_today_bytes=manager.tiers.budget.used(),
+            prefixes=sum(each.kind in ("warm", "prefix") for each in manager.index.snapshots),
+            conversations=sum(each.is_of_a_chat and not each.successors for each in manager.index.snapshots),
         )

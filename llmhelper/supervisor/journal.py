@@ -5,7 +5,7 @@ import copy
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from llmhelper.units import MIB
@@ -16,7 +16,8 @@ _LONG_LINE = 200
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, echo: Callable[[str], None] | None = None) -> None:
+        self._echo = echo
         self._folder, self._lock, self._lead = folder, threading.Lock(), ""
 
     def of_model(self, name: str) -> "Journal":
@@ -27,6 +28,8 @@ class Journal:
 
     def write(self, line: str) -> None:
         path = self._folder / _FILE
+        if self._echo:
+            self._echo(self._lead + line)
         # A full disk must not stall the server, which blocks if its output is not read.
         with self._lock, contextlib.suppress(OSError):
             with path.open("ab") as file:

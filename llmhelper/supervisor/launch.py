@@ -20,6 +20,7 @@ from llmhelper.progress import Progress
 from llmhelper.prompts.bodies import Body
 from llmhelper.server.address import free_port, url_of
 from llmhelper.server.keys import api_keys
+from llmhelper.server.named_keys import new_key
 from llmhelper.status import SelfTest, Status
 from llmhelper.supervisor.patience import Patience
 from llmhelper.supervisor.record import Record
@@ -125,6 +126,13 @@ class Launch:
         port, plan = free_port(), self.cache.plan
         plan = plan.without_host_cache() if self.cache.needs_self_test else plan
         return replace(self.with_plan(plan.at_private_port(port)), url=url_of(PRIVATE_HOST, port, self.api_prefix))
+
+    def with_own_key(self) -> "Launch":
+        """Behind a gateway the server always wants a key, so that no way round is open when callers get theirs."""
+        if not self.profile.gateway:
+            return self
+        keys = filter(None, [key := new_key(), self.environment.get("LLAMA_API_KEY")])
+        return replace(self, api_key=key, environment=self.environment | {"LLAMA_API_KEY": ",".join(keys)})
 
     def with_self_test(self, verdict: SelfTest) -> "Launch":
         """This launch as the verdict allows. Raises BadInputError if it cannot keep the profile's keys apart."""

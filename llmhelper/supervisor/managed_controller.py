@@ -24,9 +24,11 @@ from llmhelper.prompts.bodies import Body
 from llmhelper.prompts.conversion import Json
 from llmhelper.prompts.prompt import Prompt
 from llmhelper.snapshots.saves import Saves
+from llmhelper.snapshots.tree import tree_of
 from llmhelper.supervisor.controller import CacheController
 from llmhelper.supervisor.launch import Launch
 from llmhelper.telemetry.ledger import Ledger
+from llmhelper.traffic import CachedPrefix
 
 _LOST = "Its snapshot has gone from the store. It is warmed again after the next client."
 _LOOK_EVERY_S = 30
@@ -96,6 +98,9 @@ class ManagedController(CacheController):
         cache = self._cache
         return Explainer(cache.api, cache.plan, cache.read_speed, foresee).explain(first, second, ())
 
+    def tree(self) -> list[CachedPrefix]:
+        return tree_of(self.manager.index.snapshots, self._warmer.names()) if self.manager else []
+
     def save_for_next_start(self, progress: Progress) -> None:
         deadline = time.monotonic() + _LAST_RELEASE_S
         while not self._manager.is_idle and time.monotonic() < deadline:
@@ -113,6 +118,8 @@ class ManagedController(CacheController):
             if (warming := lapsed(self._warming, RESCALED)) != self._warming:
                 self._conclude(warming)
             return
+        if self._warmer.adopt_measured():
+            self._publish(self._warming)
         is_after_clients = is_quiet and requests > self._requests_at_look
         if is_after_clients or now - self._looked_at > _LOOK_EVERY_S:
             self._looked_at = now

@@ -25,6 +25,7 @@ from llmhelper.supervisor.status_store import StatusStore
 from llmhelper.telemetry.exporter import Figures
 from llmhelper.telemetry.overview import Overview
 from llmhelper.text import headline_of
+from llmhelper.traffic import CachedPrefix
 
 _log = logging.getLogger(__name__)
 
@@ -104,6 +105,9 @@ class ModelSetSupervisor:
 
     def overview(self, model: str | None, span_s: int, columns: int) -> Overview:
         return self._commands.overview(model, span_s, columns)
+
+    def tree(self, model: str | None) -> list[CachedPrefix]:
+        return self._commands.tree(model)
 
     def figures(self) -> list[Figures]:
         return self._commands.figures()

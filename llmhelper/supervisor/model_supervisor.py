@@ -26,6 +26,7 @@ from llmhelper.supervisor.serving import Services
 from llmhelper.telemetry.overview import Overview, overview_of
 from llmhelper.telemetry.tally import Tally
 from llmhelper.text import headline_of
+from llmhelper.traffic import CachedPrefix
 
 if TYPE_CHECKING:
     from llmhelper.telemetry.exporter import Figures
@@ -175,9 +176,8 @@ class ModelSupervisor:
         launch, obstacle = self._as_on_disk(launch)
         warning = None if launch.profile.served_as else self._monitors.export(launch.profile)
         this_time, obstacle = (launch, obstacle) if obstacle else _as_the_disk_allows(launch)
-        this_time = with_descriptors(
-            (this_time.warned(warning) if warning else this_time).with_own_port
-        ).with_key_copy()
+        this_time = with_descriptors((this_time.warned(warning) if warning else this_time).with_own_port)
+        this_time = this_time.with_key_copy().with_own_key()
         with self._status_store.lock:
             if self._replacements or self._stops:  # a newer request is in the queue
                 self._retry_at = None
@@ -248,7 +248,7 @@ class ModelSupervisor:
                 return
             self._run.is_ready, is_first, self.last_good = True, self.last_good is None, self._launch
             self._unready_tries, self._refusal = 0, None
-            self._front.open(self._run.launch, self._run.controller.manager, self._run.weights)
+            self._front.open(self._run.launch, self._run.controller.manager, self._run.weights, self._run.ledger)
             self._status_store.update(state="ready", activity=None, activity_fraction=None)
         if is_first:
             self._watcher = silent
@@ -318,6 +318,10 @@ class ModelSupervisor:
                     return controller.restore(request["name"], progress)
                 case "identity":
                     return controller.identity()
+                case "compare":
+                    return {
+                        "compared": {"all": controller.compare(request["baseline"], request["bodies"], request["kept"])}
+                    }
                 case "explain":
                     return {"explanation": asdict(controller.explain(*request["chats"]))}
             return None
@@ -344,6 +348,9 @@ class ModelSupervisor:
 
     def overview(self, model: str | None, span_s: int, columns: int) -> Overview:
         return overview_of(self._monitor.history, span_s, columns)
+
+    def tree(self, model: str | None) -> list[CachedPrefix]:
+        return self._run.controller.tree()
 
     def figures(self) -> "list[Figures]":
         from llmhelper.telemetry.exporter import Figures

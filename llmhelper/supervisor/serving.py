@@ -13,6 +13,7 @@ from llmhelper.supervisor.launch import AnyLaunch
 from llmhelper.supervisor.monitor import Monitors
 from llmhelper.supervisor.status_store import StatusStore
 from llmhelper.telemetry.overview import Overview
+from llmhelper.traffic import CachedPrefix
 
 if TYPE_CHECKING:
     from llmhelper.telemetry.exporter import Figures
@@ -51,6 +52,8 @@ class Serving(Protocol):
     def status(self, model: str | None, warnings: list[str]) -> Status: ...
 
     def overview(self, model: str | None, span_s: int, columns: int) -> Overview: ...
+
+    def tree(self, model: str | None) -> list[CachedPrefix]: ...
 
     def figures(self) -> "list[Figures]": ...
 

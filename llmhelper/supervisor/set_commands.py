@@ -10,6 +10,7 @@ from llmhelper.errors import LlmhelperError
 from llmhelper.gateway.admission import RerouteError
 from llmhelper.gateway.limits import TurnedAwayError
 from llmhelper.gateway.router import Directory, Listing, Router
+from llmhelper.profile.arguments import serves_chats
 from llmhelper.progress import Progress
 from llmhelper.snapshots.saves import Saves
 from llmhelper.status import GatewayStatus, ModelStatus, Status
@@ -22,13 +23,28 @@ from llmhelper.telemetry.exporter import Figures
 from llmhelper.telemetry.overview import Overview, overview_of
 from llmhelper.telemetry.tally import Tally
 from llmhelper.text import headline_of
+from llmhelper.traffic import CachedPrefix
 
 # These are the server's, and the rest of a status is one model's.
-_SERVERS_OWN = ("name", "state", "profile", "profile_path", "url", "supervisor_pid", "started_at", "metrics_url")
+_SERVERS_OWN = (
+    "name",
+    "state",
+    "profile",
+    "profile_path",
+    "url",
+    "supervisor_pid",
+    "started_at",
+    "metrics_url",
+    "needs_key",
+    "takes_named_keys",
+)
 
 
 def directory_of(launch: SetLaunch) -> Directory:
-    listings = {each.name: Listing(each.longest_prompt, ping_s_of(each.profile)) for each in launch.models}
+    listings = {
+        each.name: Listing(each.longest_prompt, ping_s_of(each.profile), serves_chats(each.profile.args))
+        for each in launch.models
+    }
     names, patience = tuple(name for each in launch.models for name in each.profile.names), launch.patience
     return Directory(names, listings, launch.api_prefix, patience.most_held, patience.hold_s)
 
@@ -69,6 +85,9 @@ class SetCommands:
 
     def overview(self, asked: str | None, span_s: int, columns: int) -> Overview:
         return overview_of(self._named(asked).monitor.history, span_s, columns)
+
+    def tree(self, asked: str | None) -> list[CachedPrefix]:
+        return supervisor.tree(None) if (supervisor := self._named(asked).supervisor) else []
 
     def figures(self) -> list[Figures]:
         entries, found = {each.name: each for each in self.entries()}, []

@@ -2,7 +2,7 @@
 
 import socket
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, get_args
@@ -18,8 +18,17 @@ from llmhelper.status import ModelState, ModelStatus, Status
 from llmhelper.telemetry.alerts import RULES
 from llmhelper.telemetry.tally import FIRST_TOKEN_BOUNDS, Tally
 from llmhelper.text import printable
-from llmhelper.traffic import Load
+from llmhelper.traffic import Load, Used
 from llmhelper.units import MIB
+
+_OF_CALLERS = {
+    "requests": "A caller's requests that were answered.",
+    "failed_requests": "Those that were refused or cut off.",
+    "reused_tokens": "A caller's prompt tokens that came from a cache.",
+    "read_tokens": "Those that had to be read.",
+    "generated_tokens": "The tokens of a caller's answers.",
+    "saved_seconds": "An estimate of the reading that reuse spared a caller.",
+}
 
 Values = Mapping[Any, float | None]
 """By a tuple of label values."""
@@ -33,6 +42,8 @@ class Figures:
     """Both since the supervisor began, so that no counter falls at a restart of the server."""
     model: ModelStatus | None = None
     """Where models are loaded on demand, the one that these are of."""
+    callers: Sequence[Used] = ()
+    """Of all the models."""
 
 
 class _QuietHandler(WSGIRequestHandler):
@@ -84,6 +95,14 @@ class _Metrics:
             yield from self.of_load(figures.status.load)
         if figures.model:
             yield from self.of_model(figures.model)
+        yield from self.of_callers(figures.callers)
+
+    def of_callers(self, callers: Sequence[Used]) -> Iterator[Metric]:
+        for name, text in _OF_CALLERS.items():
+            family = CounterMetricFamily(f"llmhelper_caller_{name}", text, labels=["server", "caller", "model_name"])
+            for each in callers:
+                family.add_metric([self._labels["server"], each.caller, printable(each.model)], getattr(each, name))
+            yield family
 
     def of_model(self, model: ModelStatus) -> Iterator[Metric]:
         states = {(state,): state == model.state for state in get_args(ModelState) if state != "stopped"}
@@ -113,8 +132,9 @@ class _Metrics:
         about = (status.profile or "", status.model or "", status.model_kind or "", status.build or "")
         yield self._gauge("info", "What runs.", {about: 1}, "profile", "model", "kind", "build")
         is_on_call = self._figures.model is not None and status.state != "failed" and not status.pid
+        is_unmeasured = is_on_call or bool(status.gateway and status.gateway.steers and not status.prefixes)
         yield self._gauge("ready", "1 while the server takes requests.", status.state == "ready" or is_on_call)
-        yield self._gauge("warm", "1 while every prefix is warm, as measured.", None if is_on_call else status.warm)
+        yield self._gauge("warm", "1 while every prefix is warm, as measured.", None if is_unmeasured else status.warm)
         warm = sum(prefix.warm for prefix in status.prefixes)
         prefixes = {("warm",): warm, ("not_warm",): len(status.prefixes) - warm}
         yield self._gauge("prefixes", "Prefixes, by their last measurement.", prefixes, "state")
@@ -124,6 +144,8 @@ class _Metrics:
         yield self._gauge("alert", "1 while `llmhelper status` shows this alert.", alerts, "name")
         if gateway := status.gateway:
             yield self._gauge("held_requests", "Requests that wait for a server to start.", gateway.held_requests)
+            kinds = {("prefix",): gateway.prefixes, ("conversation",): gateway.conversations}
+            yield self._gauge("cached", "What the gateway's snapshots are of.", kinds, "kind")
             stored = {("memory",): gateway.memory_bytes, ("disk",): gateway.disk_bytes}
             yield self._gauge("snapshot_bytes", "The gateway's snapshots.", stored, "place")
         if memory := status.memory:

@@ -38,6 +38,14 @@ class Expected:
     is_truncated: bool | None = None
     """None until the log has told."""
 
+    def judged(self, usage: Usage) -> tuple[bool, str | None]:
+        """Whether a request with these counts, which take the gateway's prefill for read, was a miss; and why."""
+        if self.cached is None:
+            return usage.read >= max(LEAST_MISS, usage.reused), None
+        fell_back = "the server went back further than its slot should have needed"
+        reason = self.reason or (fell_back if self.cached - usage.reused >= LEAST_MISS else None)
+        return bool(reason), reason
+
     def conclude(self, was_refused: bool) -> None:
         self.ended_at = -math.inf if was_refused else time.monotonic()
 
@@ -132,16 +140,14 @@ class Ledger(OwnUse):
             return served
         if expected is None:
             self.on_unexpected(finished.slot, finished.began_at)
-        if expected is None or expected.cached is None:
-            served = replace(served, miss=usage.read >= max(LEAST_MISS, usage.reused))
-        else:
+        if expected and expected.cached is not None:
             read = min(usage.prompt, usage.read + expected.read_before)
             usage = Usage(usage.prompt - read, read)
-            fell_back = "the server went back further than its slot should have needed"
-            reason = expected.reason or (fell_back if expected.cached - usage.reused >= LEAST_MISS else None)
-            served = replace(served, miss=bool(reason), reason=reason)
+        is_miss, reason = (expected or Expected(None)).judged(usage)
         return replace(
             served,
+            miss=is_miss,
+            reason=reason,
             reused_tokens=usage.reused,
             read_tokens=usage.read,
             first_token_seconds=round(finished.read_s + (expected.waited_s if expected else 0), 4),

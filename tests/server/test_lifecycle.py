@@ -145,16 +145,20 @@ def test_named_servers_are_apart(workspace, model):
 def test_the_foreground_ends_with_its_server(workspace, profile):
     with workspace.spawn("start", profile, "--foreground") as foreground:
         assert "ready and warm" in foreground.stdout.readline()
-        status = workspace.json("status")
+        status = workspace.json("status", "--check")
+        workspace.client().ask(small_chat())
+        assert any("prompt eval time" in line for line in foreground.stdout)
         with workspace.spawn("logs", "-f", "-n", 1) as follower:
             follower.stdout.readline()
             foreground.send_signal(signal.SIGINT)
             assert any("llmhelper: stopped" in line for line in follower.stdout)
             follower.terminate()
+        assert "llmhelper: stopped" in foreground.stdout.read()
 
     assert status["supervisor_pid"] == foreground.pid
     assert foreground.returncode == 0
     assert not is_alive(status["pid"])
+    workspace.run("status", "--check", expect=1)
 
 
 @pytest.mark.thorough

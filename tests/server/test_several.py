@@ -18,7 +18,7 @@ from tests.support.client import bare_server, distance, free_port
 from tests.support.faults import gated
 from tests.support.models import KINDS, damaged_copy
 from tests.support.workload import FORGETFUL, ROUTES, in_dialect, prose, small_chat, with_turn
-from tests.support.workspace import eventually
+from tests.support.workspace import Workspace, eventually
 
 AGAIN, TOLERANCE, EXACT = 8, 0.02, ["--flash-attn", "off"]
 thorough = pytest.mark.thorough
@@ -106,6 +106,12 @@ def test_a_request_reaches_the_model_that_it_names(workspace, model):
     assert {it.labels["model_name"]: it.value for it in samples} == {"coder": 1, "embedder": 1, "ranker": 1}
     settings = workspace.json("connect", "opencode")["files"][0]["content"]
     assert ['"llmhelper/coder"' in settings, "org/terse" in settings, "embedder" in settings] == [True, True, False]
+    elsewhere = Workspace(workspace.folder / "elsewhere")
+    elsewhere.folder.mkdir()
+    elsewhere.environment["LLMHELPER_API_KEY"] = "secret"
+    assert elsewhere.json("connect", "opencode", "--url", client.http.base_url)["files"][0]["content"] == settings
+    used = {it["name"]: it["requests"] for it in workspace.json("usage")["models"] if it["requests"]}
+    assert used == {"coder": 4, "org/terse": 3, "embedder": 1, "ranker": 1}
     assert "same as coder" in workspace.run("status").stdout
     assert workspace.json("status", "--model", "embedder")["context"] == 512
     assert "coder*, org/terse*" in workspace.run("servers").stdout

@@ -334,3 +334,23 @@ def test_the_file_of_a_chat_that_waits_for_a_slot_is_joined_meanwhile(kind):
     assert [each.snapshot.length > 1000 for each in world.staged if each.request is waiting.request] == [True]
     world.run()
     assert waiting.read <= new_tokens(world, waiting) + AGAIN
+
+
+@pytest.mark.parametrize("slots", [1, 2, 4])
+@pytest.mark.parametrize("arrives_at", [0.01, 3, 11.5])
+@every_kind
+def test_beside_a_flood_another_callers_turn_waits_for_one_request_in_each_slot(kind, slots, arrives_at):
+    world = World(kind, slots=slots)
+    world.ask(body := small_chat("b", prose("b", 3000)), caller="b")
+    answer = prose("answer", 600)
+    flood = [world.send(small_chat("a", prose(n, 3000)), answer=answer, caller="a") for n in range(50)]
+    world.run(arrives_at)
+
+    turn = world.send(with_turn(body, "So it is.", "More?"), caller="b")
+    world.run(until=lambda: turn.request.is_sent)
+
+    assert sum(each.ended_at is None for each in flood) > 10
+    assert sum(each.ended_at is not None and each.ended_at > turn.sent_at for each in flood) <= slots
+    world.run()
+    assert turn.read < 40
+    world.check_at_rest()

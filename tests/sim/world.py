@@ -108,10 +108,11 @@ class World:
         blocks = block_names("identity", b"", tenant, tokens, {}) if self.splits else ()
         return Makeup(self.size_of(len(tokens)), blocks, BLOCK_TOKENS * self.token_bytes * self.splits)
 
-    def send(self, body, route=CHAT, answer="So it is.", tenant=SHARED):
+    def send(self, body, route=CHAT, answer="So it is.", tenant=SHARED, caller=""):
         options = {key: body[key] for key in OPTIONS if key in body}
         understood = understand(route, json.dumps(body).encode(), 0, options)
         request = request_for(understood, tenant, "peer")
+        request.share = caller
         request.payload = client = Client(understood, request, self.clock.now, self.template.tokenize(answer))
         self.clients.append(client)
         self.tell(p.Arrived(request))

@@ -68,7 +68,8 @@ class Proxy(BaseHTTPRequestHandler):
 
     def send_on(self, path, body):
         connection = http.client.HTTPConnection("127.0.0.1", self.server.inner_port)
-        connection.request(self.command, path, body or None, {"Content-Type": "application/json"})
+        headers = {"Content-Type": "application/json", "Authorization": self.headers.get("Authorization", "")}
+        connection.request(self.command, path, body or None, headers)
         return connection.getresponse()
 
     def before_restore(self, file, body):

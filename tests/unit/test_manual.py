@@ -34,6 +34,12 @@ def test_each_commands_help_has_an_example_that_parses(path):
     assert check_parses(re.search(r"Example: llmhelper ([^>|\n]+)", COMMANDS[path].help)[1]) == path
 
 
+def test_the_help_shows_no_value_after_a_switch(offline_workspace):
+    helps = [offline_workspace.run(*path, "--help").stdout for path in ([], ["keys", "list"])]
+
+    assert [("--help" in each, "bool" in each) for each in helps] == [(True, False)] * 2
+
+
 def test_the_manual_shows_only_real_commands_and_all_of_them():
     text = "".join(page.read_text() for page in PAGES)
     shown = {

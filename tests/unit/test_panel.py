@@ -161,3 +161,38 @@ async def test_an_operator_goes_through_several_models(workspace, server, model)
         await shown(pilot, "1 of 2 models loaded", "▸ [bold]coder", "unloaded", "m model")
         await pilot.press("m")
         await shown(pilot, "▸ spare", "spare · hybrid", "No server is up.")
+
+
+@pytest.mark.parametrize("size", [(80, 24), pytest.param((130, 36), marks=pytest.mark.thorough)], ids=str)
+async def test_an_operator_asks_why_a_request_was_slow(workspace, server, model, size):
+    ci, editor = (workspace.client(workspace.json("keys", "add", name)["key"]) for name in ("ci", "editor"))
+    workspace.run("start", workspace.profile(model("hybrid"), [small_chat()], gateway=True, slots=1))
+    hit = ci.ask(small_chat(question="Anything new?"))
+    miss = editor.http.post("/v1/chat/completions", json=small_chat(client="other")).headers["X-Request-Id"]
+
+    async with Panel(server).run_test(size=size) as pilot:
+        await shown(pilot, "ready and warm")
+        await pilot.press("1")
+        await shown(pilot, "requests [2]", "ci", "editor", "miss")
+        await pilot.press("enter")
+        await shown(pilot, miss, "editor", "slot 0", "queued", "read", "generated", "miss")
+        await pilot.press("escape", "j", "enter")
+        await shown(pilot, f"{hit.reused:,} reused", "ci")
+        await pilot.press("escape", "slash", *"caller:ed", "enter")
+        await shown(pilot, "requests [1] /caller:ed")
+        await pilot.press("escape", "slash", *"[/x]", "enter")
+        await shown(pilot, "requests [0] /[/x]")
+
+        await pilot.press("colon", *"pre", "enter")
+        await shown(pilot, "team-0.json", "tokens", "hits", "└")
+        await pilot.press("3")
+        await shown(pilot, "usage, last 24h [2]")
+        await pilot.press("t")
+        await shown(pilot, "last 7d")
+        await pilot.press("enter")
+        await shown(pilot, "requests [1] /caller:")
+        await pilot.press("x", "question_mark")
+        await shown(pilot, "clear the filter")
+        await pilot.press("0")
+        await shown(pilot, "ready and warm")
+    assert server.status().running

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from llmhelper.cache import protocol
+from llmhelper.cache.placement import RENDERED_FOR_A_CALLER
 from llmhelper.cache.protocol import Action, Event, FindCuts, Render, SlotAction
 from llmhelper.cache.request import Cut, Goal, Request
 from llmhelper.cache.scheduler import Scheduler
@@ -23,7 +24,7 @@ from llmhelper.snapshots.snapshot import Snapshot
 from llmhelper.snapshots.tiers import Tiers
 
 _T = TypeVar("_T")
-_RENDERED_AT_ONCE = 4
+_RENDERED_AT_ONCE = RENDERED_FOR_A_CALLER + 1
 
 _log = logging.getLogger(__name__)
 

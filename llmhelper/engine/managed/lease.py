@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from typing import Any
 
 from llmhelper.cache.protocol import Finished, Placed, Send
+from llmhelper.cache.request import Request
 from llmhelper.engine.managed.executor import Executor, caller_of
 from llmhelper.errors import LlmhelperError
 from llmhelper.prompts.request import ClientRequest
 from llmhelper.server.api import ServerApi, SlotState
+from llmhelper.server.usage import Usage
 from llmhelper.telemetry.ledger import Expected, Ledger
 
 _FIRST_LOOK_S, _SLOWEST_LOOK_S = 0.01, 0.5
@@ -27,10 +29,16 @@ class Lease:
         self.body = body
         self.prefilled, self.prefill_s = 0, 0.0
         """What the gateway has read for the request, which the server will take for reused."""
+        self.slot: int | None = None
+        self.source, self.restore_s = "server", 0.0
 
     def is_running(self) -> bool:
         """Whether the log shows that the server has parsed the request, and begun to work on it."""
         return False
+
+    def conclude(self, reused: int, read: int) -> tuple[bool, str | None]:
+        """Given its reply's counts: whether it was a miss, and why."""
+        return Expected(None).judged(Usage(reused, read))
 
     def finish(self, *, was_refused: bool = False, answer_tokens: int = 0) -> None:
         """The server is done with the request. Only the first call counts."""
@@ -40,11 +48,21 @@ class Lease:
 
 
 class SlotLease(Lease):
-    def __init__(self, executor: Executor, api: ServerApi, ledger: Ledger, client: ClientRequest, send: Send) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        api: ServerApi,
+        ledger: Ledger,
+        client: ClientRequest,
+        send: Send,
+        on_reuse: Callable[[Request, Usage], None],
+    ) -> None:
         request = self._request = send.request
         super().__init__(client.naming_slot(send.slots[0]) if client.can_name_slot else client.body)
         self._executor, self._api, self._ledger, self._slots = executor, api, ledger, send.slots
         self.prefilled, self.prefill_s = request.prefilled, request.prefill_s
+        self.slot, self._on_reuse = send.slots[0] if len(send.slots) == 1 else None, on_reuse
+        self.source, self.restore_s = request.restored_from or "slot", request.restore_s
         self._ended, self._is_abandoned = asyncio.Event(), False
         self._placing: asyncio.Task[None] | None = None
         waited_s = executor.now() - request.arrived_at
@@ -59,6 +77,10 @@ class SlotLease(Lease):
 
     def is_running(self) -> bool:
         return any(self._ledger.log.running_since(slot) >= self._expected.sent_at for slot in self._slots)
+
+    def conclude(self, reused: int, read: int) -> tuple[bool, str | None]:
+        self._on_reuse(self._request, usage := Usage(reused, read))
+        return self._expected.judged(usage)
 
     def finish(self, *, was_refused: bool = False, answer_tokens: int = 0) -> None:
         if not self._ended.is_set():
@@ -103,7 +125,7 @@ class SlotLease(Lease):
             has_ended, now = await self._ends_within(pause_s), await self._look()
             taken = tuple(each.id for each in now if each.task != tasks[each.id])
             if now and (has_ended or len(taken) >= self._request.width):
-                self._slots = taken
+                self._slots, self.slot = taken, next(iter(taken), None)
                 self._executor.tell(Placed(self._request, taken))
                 return
             if has_ended:

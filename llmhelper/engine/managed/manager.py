@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -11,7 +12,7 @@ from llmhelper.builds.abilities import CHECKPOINT_LEAD
 from llmhelper.cache.costs import Costs
 from llmhelper.cache.cuts import GUESSING_SHARE, worth_cutting
 from llmhelper.cache.protocol import Arrived, Bypassed, End, Finished, Send, Withdrawn
-from llmhelper.cache.request import RenderedPrompt
+from llmhelper.cache.request import RenderedPrompt, Request
 from llmhelper.cache.reuse import FullWindowRule, ReuseRule, rule_for
 from llmhelper.cache.scheduler import Scheduler
 from llmhelper.cache.state import Settings
@@ -27,6 +28,7 @@ from llmhelper.prompts.image_tokens import ImageTokenizer
 from llmhelper.prompts.prompt import Prompt
 from llmhelper.prompts.request import ClientRequest
 from llmhelper.prompts.sequence import TokenSequence
+from llmhelper.server.usage import Usage
 from llmhelper.snapshots.index import Limits, SnapshotIndex
 from llmhelper.snapshots.snapshot import SHARED, Snapshot, Tier
 from llmhelper.snapshots.tiers import Tiers
@@ -65,6 +67,8 @@ class CacheManager:
         self.adapters = Adapters(cache.api, self.executor)
         self._noted_hits: dict[str, int] = {each.key: each.hits for each in self.index.snapshots}
         self._has_ended = False
+        self.reuses: deque[tuple[Snapshot, Usage]] = deque(maxlen=64)
+        """The latest replies that have shown a prefix to be warm."""
         ledger.on_unexpected = lambda slot, began_at: self.executor.post(Bypassed(slot, self.executor.at(began_at)))
 
     @property
@@ -81,6 +85,7 @@ class CacheManager:
         client: ClientRequest,
         key: str,
         peer: str,
+        share: str,
         on_progress: Callable[[int, int, int], None],
         on_broken_off: Callable[[bool], None],
     ) -> Lease:
@@ -91,13 +96,14 @@ class CacheManager:
         await self.adapters.settled()
         client = replace(client, is_cacheable=False) if self.adapters.are_rescaled else client
         request = request_for(client, digest_of(key)[:32] if self._settings.per_key else SHARED, peer)
+        request.share = share
         request.payload = caller = Caller(client, on_progress, lambda: on_broken_off(request.prompt is not None))
         self.executor.tell(Arrived(request))
         try:
             outcome = await _result_of(caller.outcome)
             if isinstance(outcome, End):
                 raise ServerGoneError
-            lease = SlotLease(self.executor, self._api, self._ledger, client, outcome)
+            lease = SlotLease(self.executor, self._api, self._ledger, client, outcome, self._note_reuse)
             await lease.begin()
         except ServerGoneError:
             # The scheduler itself has failed, which should not cost a client its answer.
@@ -113,6 +119,13 @@ class CacheManager:
                 caller.client = None
         _log.debug("A request goes to slot %d, with %d tokens cached.", outcome.slots[0], request.cached or 0)
         return lease
+
+    def _note_reuse(self, request: Request, usage: Usage) -> None:
+        """A reply that has reused all of a stored prefix is a measurement of that."""
+        shared = self.index.shared_with(request.tokens, request.tenant) if request.prompt else []
+        whole = [it for it, length in shared if it.kind == "prefix" and it.length == length <= usage.reused]
+        if whole:
+            self.reuses.append((max(whole, key=lambda each: each.length), usage))
 
     def foresee(self, first: Prompt, second: Prompt, shared: int) -> int:
         """The tokens that the second chat would reuse after the first."""

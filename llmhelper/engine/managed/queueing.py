@@ -29,10 +29,10 @@ class SlotQueue:
     def waiting(self) -> int:
         return len(self._scheduler.state.queue)
 
-    async def lease(self, body: bytes) -> Lease:
+    async def lease(self, body: bytes, share: str) -> Lease:
         """Wait until the server has a slot for a request."""
         is_sent = asyncio.Event()
-        request = Request(affinity="any", payload=is_sent)  # being all akin, they never have a slot erased
+        request = Request(affinity="any", share=share, payload=is_sent)  # all akin, so that no slot is erased
         self._tell(Arrived(request))
         try:
             await is_sent.wait()

@@ -1,6 +1,7 @@
 """Warm prefixes behind the gateway: save a snapshot at each cut, then measure a request that restores it."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -22,6 +23,7 @@ from llmhelper.status import Method, PrefixStatus
 
 # A damaged snapshot shows only when it is restored, and is then made again.
 _TRIES = 3
+_MOST_LISTED = 6
 
 
 class ManagedWarmer(Warmer):
@@ -30,6 +32,8 @@ class ManagedWarmer(Warmer):
         self._manager, self._executor, self._index = manager, manager.executor, manager.index
         self._from_clients: dict[Snapshot, PrefixStatus] = {}
         self._from_files: list[Snapshot] = []
+        self._names: dict[Snapshot, str] = {}
+        self._numbers = itertools.count(1)
 
     def warm(self, found: Found, progress: Progress) -> Warming:
         self._manager.check_files()
@@ -63,6 +67,21 @@ class ManagedWarmer(Warmer):
                 with contextlib.suppress(RefusedError):
                     self._measure(snapshot, "read" if snapshot in reread else "restored")
 
+    def adopt_measured(self) -> bool:
+        """List the prefixes that clients' own replies have shown to be warm. Returns whether there is a new one."""
+        held, reuses = set(self._index.snapshots), self._manager.reuses
+        self._from_clients = known = {each: status for each, status in self._from_clients.items() if each in held}
+        count = len(known)
+        while reuses:
+            snapshot, usage = reuses.popleft()
+            if snapshot in held and snapshot not in known and len(known) < _MOST_LISTED:
+                self._note_warm(snapshot, "kept", usage)
+        return len(known) > count
+
+    def names(self) -> dict[Snapshot, str]:
+        """Of the snapshots that `status` lists."""
+        return {snapshot: status.name for snapshot, status in self._from_clients.copy().items()} | self._names
+
     def clients_prefixes(self) -> list[PrefixStatus]:
         return [status for snapshot, status in self._from_clients.items() if snapshot in self._index.snapshots]
 
@@ -80,6 +99,7 @@ class ManagedWarmer(Warmer):
             if snapshot := self._index.find(whole.first(cut), PUBLIC):
                 self._mark([snapshot], "warm")
                 self._from_files.append(snapshot)
+                self._names = {it: self._names.get(it, prefix.name) for it in self._from_files}
         return "replayed" if not snapshot else "read" if attempt.tokens_read else "restored"
 
     def _guesses(self, prefix: Prefix, tokens: TokenSequence) -> list[Cut]:
@@ -101,15 +121,17 @@ class ManagedWarmer(Warmer):
         return Usage(len(tokens) - read, read)
 
     def _measure(self, snapshot: Snapshot, method: Method) -> None:
-        length = len(snapshot.tokens)
         usage = self._prove(proof_tokens(self._cache.api, snapshot.tokens.tokens), snapshot.tenant)
-        if usage.reused >= length - SLACK:
-            name = f"clients' prefix {len(self._from_clients) + 1}"
-            self._from_clients[snapshot] = replace(
-                PrefixStatus(name, [], "any", measured_now(), True, length, [length]),
-                method=method,
-                warmup_read_tokens=usage.read,
-                reused_tokens=usage.reused,
-                prompt_tokens=usage.prompt,
-                reuse=usage.reused / usage.prompt,
-            )
+        if usage.reused >= snapshot.length - SLACK:
+            self._note_warm(snapshot, method, usage, own_reading=usage.read)
+
+    def _note_warm(self, snapshot: Snapshot, method: Method, usage: Usage, own_reading: int = 0) -> None:
+        name = f"clients' prefix {next(self._numbers)}"
+        self._from_clients[snapshot] = replace(
+            PrefixStatus(name, [], "any", measured_now(), True, snapshot.length, [snapshot.length]),
+            method=method,
+            warmup_read_tokens=own_reading,
+            reused_tokens=usage.reused,
+            prompt_tokens=usage.prompt,
+            reuse=usage.reused / usage.prompt,
+        )

@@ -1,0 +1,88 @@
+"""`keys add|list|limit|revoke`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from llmhelper.cli.options import DEFAULT_NAME, Json, Name, server_named
+from llmhelper.cli.output import line, reporting
+from llmhelper.cli.tables import Cell, table
+from llmhelper.cli.views import warnings_view
+
+if TYPE_CHECKING:
+    from llmhelper.operations.keys import AddedKey, ListedKey
+
+app = typer.Typer(help="Give each caller a key of their own, with no restart.", no_args_is_help=True)
+
+Caller = Annotated[str, typer.Argument(metavar="NAME", help="Whose key.")]
+MaxRequests = Annotated[
+    int | None, typer.Option("--max-requests", min=1, max=10**6, help="Its requests at once. More get 429.")
+]
+
+
+@app.command()
+def add(caller: Caller, max_requests: MaxRequests = None, name: Name = DEFAULT_NAME, as_json: Json = False) -> None:
+    """Make a key, and print it this once. From the first one on, every request needs a key.
+
+    Example: llmhelper keys add ci --max-requests 2
+    """
+    with reporting(as_json) as output:
+        from llmhelper.operations.keys import add_key
+
+        output.result(add_key(server_named(name), caller, max_requests), _added_view)
+
+
+@app.command("list")
+def list_(name: Name = DEFAULT_NAME, as_json: Json = False) -> None:
+    """List the keys' names.
+
+    Example: llmhelper keys list
+    """
+    with reporting(as_json) as output:
+        from llmhelper.operations.keys import list_keys
+
+        output.result(list_keys(server_named(name)), _list_view)
+
+
+@app.command()
+def limit(caller: Caller, max_requests: MaxRequests = None, name: Name = DEFAULT_NAME, as_json: Json = False) -> None:
+    """Change a key's cap on its requests at once; or, with none given, lift it.
+
+    Example: llmhelper keys limit ci --max-requests 4
+    """
+    with reporting(as_json) as output:
+        from llmhelper.operations.keys import limit_key
+
+        output.result(limit_key(server_named(name), caller, max_requests), lambda key: _list_view([key]))
+
+
+@app.command()
+def revoke(caller: Caller, name: Name = DEFAULT_NAME, as_json: Json = False) -> None:
+    """End a key. Its waiting requests are refused, and an answer that has begun is finished.
+
+    Example: llmhelper keys revoke ci
+    """
+    with reporting(as_json) as output:
+        from llmhelper.operations.keys import revoke_key
+
+        revoked = revoke_key(server_named(name), caller)
+        output.result(revoked, lambda key: [line(f"Revoked {key.name}."), *_warnings([key])])
+
+
+def _added_view(added: "AddedKey") -> list[Text]:
+    first = " From now on every request needs a key." * added.is_first
+    return [line((added.key, "bold")), line((f"This is the key of {added.name}. It is not shown again.{first}", "dim"))]
+
+
+def _list_view(keys: "list[ListedKey]") -> list[Text]:
+    rows: list[list[Cell]] = [[(it.name, "bold"), it.created_at[:10], str(it.max_requests or "")] for it in keys]
+    return (
+        [*table(["name", "added", "at once"], rows, "<<>"), *_warnings(keys)]
+        if keys
+        else [line("There is no named key.")]
+    )
+
+
+def _warnings(keys: "list[ListedKey]") -> list[Text]:
+    return warnings_view([f"Named keys are not enforced. {it.not_enforced}" for it in keys[:1] if it.not_enforced])

@@ -1,0 +1,85 @@
+"""Who a request is from, and how many requests each caller has in progress."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from llmhelper.gateway.checks import invalid_key, key_in
+from llmhelper.gateway.limits import TurnedAwayError
+from llmhelper.server.named_keys import LiveKeys, hash_of
+from llmhelper.traffic import ANONYMOUS, FILE_KEY
+
+_LOOK_EVERY_S = 0.5
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    share: str
+    """Requests with the same one are one party to the scheduler. Without keys, that is each address."""
+    max_requests: int | None = None
+
+
+class Keys:
+    """The keys that the gateway accepts. Where there are none, and have never been named ones, it accepts everyone."""
+
+    def __init__(
+        self, listed: Iterable[str] = (), named: LiveKeys | None = None, most_at_once: int | None = None
+    ) -> None:
+        """`most_at_once` caps a named key that has no cap of its own."""
+        # Looking up a hash takes a time that says nothing of the key.
+        self._listed = {hash_of(key): f"{FILE_KEY}{number}" for number, key in enumerate(listed, 1)}
+        self._named, self._most_at_once = named, most_at_once
+
+    def caller_of(self, request: web.BaseRequest) -> Caller | None:
+        named = self._named.current() if self._named else None
+        if named is None and not self._listed:
+            return Caller(ANONYMOUS, request.remote or "")
+        if found := (named or {}).get(digest := hash_of(key_in(request.headers))):
+            return Caller(found.name, found.name, found.max_requests or self._most_at_once)
+        return Caller(name, name) if (name := self._listed.get(digest)) else None
+
+
+class Callers:
+    """It lives on the gateway's event loop."""
+
+    def __init__(self) -> None:
+        self._in_progress = Counter[str]()
+
+    @contextlib.contextmanager
+    def counting(self, caller: Caller) -> Iterator[None]:
+        if caller.max_requests and self._in_progress[caller.name] >= caller.max_requests:
+            raise TurnedAwayError(429, f"This key may have {caller.max_requests} request(s) at once.")
+        self._in_progress[caller.name] += 1
+        try:
+            yield
+        finally:
+            self._in_progress[caller.name] -= 1
+
+    @contextlib.asynccontextmanager
+    async def unless_revoked(self, is_revoked: Callable[[], bool]) -> AsyncIterator[None]:
+        """End the block with 401 as soon as this holds, so that a revoked key's queue does not run on."""
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def look() -> None:
+            nonlocal timer
+            if is_revoked():
+                deadline.reschedule(0)
+            else:
+                timer = loop.call_later(_LOOK_EVERY_S, look)
+
+        timer = loop.call_later(_LOOK_EVERY_S, look)
+        try:
+            async with asyncio.timeout(None) as deadline:
+                yield
+        except TimeoutError:
+            if deadline.expired():
+                raise invalid_key() from None
+            raise
+        finally:
+            timer.cancel()

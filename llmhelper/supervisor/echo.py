@@ -1,0 +1,38 @@
+"""The log's lines on a terminal or a container's output, for a supervisor in the foreground."""
+
+import contextlib
+import os
+import queue
+import threading
+
+from llmhelper.text import printable
+
+_MOST_WAITING, _LAST_LINES_S = 10_000, 1
+
+
+class Echo:
+    """A reader that has stopped loses lines, and never stalls the server."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._lines = descriptor, queue.Queue[str | None](_MOST_WAITING)
+        self._thread = threading.Thread(target=self._keep_writing, daemon=True)
+
+    def write(self, line: str) -> None:
+        with contextlib.suppress(queue.Full):
+            self._lines.put_nowait(line)
+
+    def begin(self) -> None:
+        """Until this is called, the lines wait."""
+        if not self._thread.ident:
+            self._thread.start()
+
+    def close(self) -> None:
+        if self._thread.ident:
+            with contextlib.suppress(queue.Full):
+                self._lines.put_nowait(None)
+            self._thread.join(_LAST_LINES_S)
+
+    def _keep_writing(self) -> None:
+        with contextlib.suppress(OSError):
+            while (line := self._lines.get()) is not None:
+                os.write(self._descriptor, printable(line).encode())

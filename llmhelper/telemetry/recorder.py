@@ -1,0 +1,58 @@
+"""Write the requests' stories on a thread of its own, and add them up for the metrics."""
+
+import logging
+import sqlite3
+import threading
+import time
+from collections import deque
+from pathlib import Path
+
+from llmhelper.telemetry.stories import HOUR, Stories
+from llmhelper.traffic import Story, Used
+
+# While the disk takes none, this many wait in memory.
+_MOST_UNWRITTEN = 20_000
+_RETRY_S, _LAST_WRITE_S = 2, 5
+
+_log = logging.getLogger(__name__)
+
+
+class StoryRecorder:
+    def __init__(self, folder: Path) -> None:
+        self._stories, self._unwritten = Stories(folder), deque[Story]()
+        self._has_news, self._is_closed = threading.Event(), False
+        self.since_start: dict[tuple[str, str], Used] = {}
+        self._thread = threading.Thread(target=self._keep_writing, daemon=True)
+        self._thread.start()
+
+    def add(self, story: Story) -> None:
+        """It never blocks."""
+        pair = story.caller, story.model
+        self.since_start[pair] = self.since_start.get(pair, Used(*pair)).plus(Used.of(story))
+        if len(self._unwritten) < _MOST_UNWRITTEN:
+            self._unwritten.append(story)
+        self._has_news.set()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._has_news.set()
+        self._thread.join(_LAST_WRITE_S)
+
+    def _keep_writing(self) -> None:
+        prune_at, is_last = 0.0, False
+        while not is_last:
+            self._has_news.wait(_RETRY_S if self._unwritten else None)
+            self._has_news.clear()
+            is_last, batch = self._is_closed, [self._unwritten[n] for n in range(len(self._unwritten))]
+            try:
+                if batch:
+                    self._stories.add(batch)
+                    for _ in batch:
+                        self._unwritten.popleft()
+                    if time.monotonic() >= prune_at and not self._stories.prune(time.time()):
+                        prune_at = time.monotonic() + HOUR
+            except (sqlite3.Error, OSError) as error:
+                _log.warning("Usage waits to be written to %s: %s.", self._stories.path, error)
+                self._stories.close()
+                time.sleep(0 if is_last else _RETRY_S / 10)
+        self._stories.close()
