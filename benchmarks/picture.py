@@ -24,12 +24,13 @@ ROOT = Path(__file__).parents[1]
 SECONDS, SIZE = 290, (120, 34)
 
 
-def chat_for_a_while(client):
+def chat_for_a_while(clients):
     rng, deadline = random.Random(0), time.monotonic() + SECONDS
     people = [json.loads(path.read_text()) for path in sorted(ROOT.glob("warmup/demo-*.json"))]
     while time.monotonic() < deadline:
         body = rng.choice(people) if rng.random() < 0.85 else small_chat(client=f"editor{rng.randrange(99)}")
         body = body | {"messages": [body["messages"][0], {"role": "user", "content": prose(rng.random(), 40)}]}
+        client = rng.choice(clients)
         for _ in range(rng.randint(1, 3)):
             client.ask(body | {"max_tokens": 8})
             body = with_turn(body, prose(rng.random(), 40), prose(rng.random(), 100))
@@ -37,10 +38,10 @@ def chat_for_a_while(client):
     return body
 
 
-async def draw(workspace, last_body):
+async def draw(workspace, client, last_body):
     app = Panel(ManagedServer(Home.at(workspace.home), "default"))
     async with app.run_test(size=SIZE) as pilot:
-        with workspace.client().answering(last_body):
+        with client.answering(last_body):
             await pilot.pause(3)
             (ROOT / "docs/panel.svg").write_text(portable_svg(app.export_screenshot(simplify=True)))
             return app.reading
@@ -64,7 +65,9 @@ def main():
         } | settings
         try:
             workspace.run("start", workspace.write("demo.yaml", workspace.defaults | profile))
-            reading = asyncio.run(draw(workspace, chat_for_a_while(workspace.client())))
+            keys = [workspace.json("keys", "add", name)["key"] for name in ("backend", "frontend", "ci")]
+            clients = list(map(workspace.client, keys))
+            reading = asyncio.run(draw(workspace, clients[0], chat_for_a_while(clients)))
         finally:
             workspace.stop_all()
     if options.reading:

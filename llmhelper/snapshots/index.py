@@ -105,6 +105,11 @@ class SnapshotIndex:
             for earlier in ancestors if snapshot.is_of_a_chat else ():
                 earlier.successors += _succeeds(snapshot, earlier)
 
+    def forget_stored(self) -> None:
+        """Once its server has ended: free the tokens of what is on disk, which the next index reads for itself."""
+        self._table = PrefixTable.of(each for each in self.snapshots if each.tier is not Tier.DISK)
+        self._held[Tier.DISK], self.removed = Holdings(), []
+
     def add(self, snapshot: Snapshot) -> None:
         """Take in a new snapshot, in place of any with the same key."""
         for other, shared in self._table.shared_with(snapshot.tokens):

@@ -1,6 +1,7 @@
 """The cache controller: all that the supervisor does to one server's cache, one thing at a time."""
 
 import contextlib
+import gc
 import logging
 import threading
 import time
@@ -76,11 +77,15 @@ class CacheController(ABC):
             self._earlier = left
         elif left:
             left.tiers.memory.clear()
+        if left:
+            left.forget_stored()
+        gc.collect()  # an ended run refers to itself, and so few objects are made here that it would stay for hours
 
     def free_memory(self) -> None:
         """After the last server of its model."""
         for manager in filter(None, (self.manager, self._earlier)):
             manager.tiers.memory.clear()
+            manager.forget_stored()
 
     def label(self) -> None:
         """Once the server answers: record what its identity stands for, for `cache list`."""

@@ -104,6 +104,25 @@ def test_usage_equals_the_replies_through_a_restart_while_keys_come_and_go(works
     assert {it.stat().st_mode & 0o077 for it in workspace.home.glob("servers/default/[uk]*")} == {0}
 
 
+@thorough
+def test_usage_counts_replies_that_have_no_usage_of_their_own(workspace, model):
+    start(workspace, model("attention"))
+    client, text = workspace.client(), {"prompt": prose(0, 900), "n_predict": 4}
+    client.ask(short_chat() | {"n": 2})
+    before = eventually(lambda: usage_of(workspace))["anonymous"]
+
+    timings = [
+        client.stream(ROUTES["chat"], short_chat() | {"timings_per_token": True})[-1]["timings"],
+        client.stream("/completion", text)[-1]["timings"],
+        *(each["timings"] for each in client.post("/completion", text | {"prompt": ["One.", text["prompt"]]})),
+    ]
+    assert client.http.post(ROUTES["chat"], json={"messages": 5}).is_error
+
+    added = [3, *(sum(each[key] for each in timings) for key in ("cache_n", "prompt_n", "predicted_n"))]
+    (caller,) = workspace.json("usage")["callers"]
+    assert ([caller[it] - before[it] for it in FIGURES], caller["failed_requests"]) == (added, 1)
+
+
 def test_no_way_in_is_open_once_there_has_been_a_key(workspace, model):
     started, _ = start(workspace, model("attention"))
     (private,) = [it.laddr.port for it in psutil.Process(started["pid"]).net_connections() if it.status == "LISTEN"]

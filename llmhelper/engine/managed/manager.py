@@ -192,6 +192,10 @@ class CacheManager:
         self.tiers.clear_exchange()
         self._write_notes()
 
+    def forget_stored(self) -> None:
+        if self._has_ended:
+            self.index.forget_stored()
+
     def take_over(self, ended: "CacheManager") -> None:
         """Before any request: adopt what an earlier server's manager still has in memory, as far as it fits."""
         known, now, adopted = {each.key for each in self.index.snapshots}, self.executor.now(), []
