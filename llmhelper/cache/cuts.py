@@ -21,8 +21,9 @@ def worth_cutting(cuts: Iterable[Cut], stored: int, costs: Costs, guessing_s: fl
         taken = [stored, *(each.at for each in chosen)]
         gain = cut.at - max((each for each in taken if each <= cut.at), default=cut.at)
         if cut.kind == "guess":
+            # A working folder may lie just before the question, whose cut then serves no other project.
             gap = min(abs(cut.at - each) for each in taken)
-            is_apart = costs.is_worth_saving(cut.at, gap, _USES_ON_GRID) if cut.is_on_grid else gap >= LEAST_GAIN
+            is_apart = costs.is_worth_saving(cut.at, gap, _USES_ON_GRID) if cut.is_on_grid else gain >= LEAST_GAIN
             if is_wanted := bool(gain and is_apart and costs.save_s(cut.at) <= guessing_s):
                 guessing_s -= costs.save_s(cut.at)
         elif cut.kind == "conversation":

@@ -354,3 +354,16 @@ def test_beside_a_flood_another_callers_turn_waits_for_one_request_in_each_slot(
     world.run()
     assert turn.read < 40
     world.check_at_rest()
+
+
+@pytest.mark.parametrize("kind", ["sliding", "hybrid"])
+def test_a_working_folder_at_the_very_end_of_the_system_text_costs_another_project_nothing(kind):
+    def in_project(name):
+        system = {"role": "system", "content": f"{prose('shared', 12_000)}\n<cwd>\n/srv/{name}\n</cwd>"}
+        return small_chat() | {"messages": [system, {"role": "user", "content": f"What is {name}?"}]}
+
+    (world := World(kind)).ask(in_project("billing"))
+    world.run()
+    world.restart()
+
+    assert world.ask(in_project("storefront")).read < 40

@@ -106,7 +106,7 @@ class Renderer:
         if prefix - cached >= LEAST_GAIN:
             guesses += branch_points.volatile_texts(self._api, chat.chat, chat.text, tokens)
             # Some clients, such as Aider, open every chat with the same made-up turns.
-            guesses.append(prompt.question_start)
+            guesses += [prompt.question_start] * (abs(prompt.question_start - prefix) >= LEAST_GAIN)
         if branches_in_history and prompt.tail:
             # The client has rewritten its history, or forked it. It may next do so from here.
             cuts += [Cut(len(tokens) - prompt.tail, "turn"), Cut(shared, "conversation")]
