@@ -77,8 +77,8 @@ class Panel(App[None]):
         ("3", "view('usage')", "usage"),
         Binding("0", "view('')", show=False),
         Binding("enter", "open_requests", show=False),
-        Binding("slash", "open_requests(True)", show=False),
-        Binding("colon", "command", show=False),
+        Binding("slash", "open_requests(True)", show=False, priority=True),
+        Binding("colon", "command", show=False, priority=True),
         ("p", "choose_profile", "profile"),
         ("m", "next_model", "model"),
         Binding("w", "warm", show=False),
@@ -139,9 +139,9 @@ class Panel(App[None]):
     async def action_open_requests(self, filters: bool = False) -> None:
         await self.action_view("requests")
         if filters and isinstance(self.screen, Browser):
-            self.screen.action_filter()
+            await self.screen.action_filter()
 
-    def action_command(self) -> None:
+    async def action_command(self) -> None:
         def obey(typed: str | None) -> None:
             found = next((it for it in ("quit", "dashboard", *lists.VIEWS) if typed and it.startswith(typed)), None)
             if found == "quit":
@@ -151,7 +151,7 @@ class Panel(App[None]):
             elif typed:
                 self.notify(f"There is no view {printable(typed)!r}.", severity="warning", markup=False)
 
-        self.push_screen(Prompt(": dashboard, requests, prefixes, usage or quit"), obey)
+        await self.push_screen(Prompt(": dashboard, requests, prefixes, usage or quit"), obey)
 
     def action_help(self) -> None:
         self.push_screen(Page("keys", lists.help_lines))

@@ -76,11 +76,15 @@ class Prompt(ModalScreen[str | None]):
     def compose(self) -> ComposeResult:
         yield Input(self._value, placeholder=self._hint, max_length=200)
 
+    def on_mount(self) -> None:
+        self.set_focus(self.query_one(Input))
+
     def on_input_changed(self, event: Input.Changed) -> None:
         self._on_change(event.value.strip())
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
-        self.dismiss(event.value.strip())
+        if self.is_active:  # a second Enter would close the view beneath
+            self.dismiss(event.value.strip())
 
 
 class Page(Screen[None]):
@@ -105,7 +109,7 @@ class Page(Screen[None]):
 class Browser(Screen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         ("enter,d", "describe", "open"),
-        Binding("slash", "filter", "filter", key_display="/"),
+        Binding("slash", "filter", "filter", key_display="/", priority=True),
         ("t", "next_span", "time"),
         ("escape", "back", "back"),
         *(Binding(keys, f"move({step})", show=False) for keys, step in {"j,down": 1, "k,up": -1}.items()),
@@ -149,9 +153,12 @@ class Browser(Screen[None]):
         self._span += 1
         self._wake.set()
 
-    def action_filter(self) -> None:
+    async def action_filter(self) -> None:
+        """It has priority, and waits for the prompt, so that the keys typed straight after it go there."""
         hint = "a kind or a name" if self.view == "prefixes" else "text, caller:NAME, model:NAME, !text, miss, or an id"
-        self.app.push_screen(Prompt(f"/ {hint}", self._filter, self._filter_by), lambda it: self._filter_by(it or ""))
+        await self.app.push_screen(
+            Prompt(f"/ {hint}", self._filter, self._filter_by), lambda it: self._filter_by(it or "")
+        )
 
     def action_back(self) -> None:
         if self._filter:
