@@ -72,7 +72,13 @@ def main():
             workspace.stop_all()
     if options.reading:
         document = asdict(reading)
-        document["status"] |= {"command": [], "profile_path": None, "try_command": None, "recent_requests": []}
+        document["status"] |= {
+            "command": [],
+            "profile_path": None,
+            "try_command": None,
+            "recent_requests": [],
+            "models": [],
+        }
         document["status"]["prefixes"] = [prefix | {"files": []} for prefix in document["status"]["prefixes"]]
         document["overview"]["requests"], document["log"] = document["overview"]["requests"][:24], document["log"][-9:]
         options.reading.write_text(json.dumps(document) + "\n")
