@@ -21,9 +21,13 @@ def is_shortage(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (*_NO_DISK, *_NO_DESCRIPTORS)
 
 
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in _NO_DISK
+
+
 def warn_of(error: OSError, failure: str) -> None:
     """Log a warning. `failure` says what was not done, as in "The history was not saved"."""
-    if error.errno in _NO_DISK:
+    if is_disk_full(error):
         cause = "the disk is full. Free some space"
     elif error.errno in _NO_DESCRIPTORS:
         cause = "there are too many open files. Raise the hard limit, `ulimit -Hn`"

@@ -45,7 +45,7 @@ class SpentFiles:
 
     def lend(self, target: Path, size: int) -> None:
         """Put one at `target`, if there is one, to be written over."""
-        if found := self._best_for(size):
+        if not target.is_symlink() and (found := self._best_for(size)):
             with contextlib.suppress(OSError):
                 found[0].rename(target)
 

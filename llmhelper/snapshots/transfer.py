@@ -1,7 +1,10 @@
 """Move snapshots between the store and a server's slots. No bad file reaches either."""
 
 import contextlib
+import os
 import secrets
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -15,7 +18,7 @@ from llmhelper.server.memories import fit_streams
 from llmhelper.server.slot_file import starts_with
 from llmhelper.server.splitting import SplitFile
 from llmhelper.server.window import make_reusable
-from llmhelper.shortage import warn_of
+from llmhelper.shortage import is_disk_full, warn_of
 from llmhelper.snapshots.spent import SpentFiles
 from llmhelper.snapshots.store import LIMIT_VARIABLE, SnapshotStore
 from llmhelper.status import SelfTest
@@ -50,6 +53,7 @@ class SlotTransfer:
         """
         self._api, self._store, self._exchange, self._window = api, store, exchange, window
         self.identity, self._self_test, self._has_its_weights = identity, self_test, has_its_weights
+        self._in_memory = threading.Lock()
         self.streams, self.spent = streams, SpentFiles()
         self.problems: set[str] = set()
 
@@ -71,8 +75,9 @@ class SlotTransfer:
 
         Where a restore keeps a slot's checkpoints, they would pass for the snapshot's and change answers.
         """
-        try:
-            with self.transit() as file:
+
+        def restore_through(transit: contextlib.AbstractContextManager[Path]) -> int:
+            with transit as file:
                 if not check_out(file):
                     return 0
                 if self._self_test.joins:
@@ -81,11 +86,23 @@ class SlotTransfer:
                     self._api.prefill(stray_tokens(), slot, reuse=False)
                 if self._self_test.speculates:  # a restore leaves the draft's context as it was, and stale
                     self._api.erase_slot(slot)
-                restored = self._api.restore_slot(slot, file.name)
+                count = self._api.restore_slot(slot, file.name)
                 self.spent.take(file)
+                return count
+
+        try:
+            restored = restore_through(self.transit())
         except OSError as error:
-            warn_of(error, "A snapshot was not restored")
-            raise NotNowError from None
+            if not (is_disk_full(error) and sys.platform == "linux"):
+                warn_of(error, "A snapshot was not restored")
+                raise NotNowError from None
+            warn_of(error, "Snapshots are restored through memory")
+            try:
+                restored = restore_through(self._transit_in_memory())
+            except (OSError, RefusedError):  # neither says that the snapshot is bad
+                raise NotNowError from None
+        if not restored:
+            return 0
         # Asked only now: the restore may have woken the server with other weights, or a client have slipped in.
         if not self._has_its_weights() or (must_drop_checkpoints and not self._api.slots()[slot].is_ours):
             self._api.erase_slot(slot)
@@ -135,6 +152,14 @@ class SlotTransfer:
             drop_appendices(file)
         if not self.mend_window(file):
             raise NotSavedError("the layout of its window is not understood.")
+
+    @contextlib.contextmanager
+    def _transit_in_memory(self) -> Iterator[Path]:
+        """A link that takes no disk space, to a file in memory. The plan has room for one at a time."""
+        assert sys.platform == "linux"
+        with self._in_memory, self.transit() as link, os.fdopen(os.memfd_create("slot"), "wb") as file:
+            link.symlink_to(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+            yield link
 
     def mend_window(self, file: Path) -> bool:
         return not self._self_test.needs_window_cell or make_reusable(file, self._window)
