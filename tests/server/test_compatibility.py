@@ -58,6 +58,12 @@ def metric_names(client):
     return {line.split()[2] for line in client.get("/metrics").text.splitlines() if line.startswith("# TYPE")}
 
 
+def without_new_keys(now, earlier):
+    if isinstance(now, dict) and isinstance(earlier, dict):
+        return {key: without_new_keys(now[key], value) for key, value in earlier.items()}
+    return now
+
+
 @pytest.mark.parametrize(
     ("kind", "gateway"),
     [
@@ -78,7 +84,7 @@ def test_what_a_release_stored_opens_and_is_warm(workspace, released, model, kin
     eventually(lambda: len(released.json("status")["recent_requests"]) == 2)
     stopped, saves = released.json("stop"), released.json("slots", "list")
 
-    assert workspace.json("status", expect=3).items() >= stopped.items()
+    assert without_new_keys(workspace.json("status", expect=3), stopped) == stopped
     assert [each | {"age_seconds": 0} for each in workspace.json("slots", "list")] == [
         each | {"age_seconds": 0} for each in saves
     ]
