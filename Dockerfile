@@ -12,7 +12,7 @@ WORKDIR /src
 COPY . .
 RUN python -m venv /opt/uv \
     && /opt/uv/bin/pip install --no-cache-dir uv==0.13.15 \
-    && UV_PROJECT_ENVIRONMENT=/opt/llmhelper /opt/uv/bin/uv sync --locked --no-dev --no-editable --no-cache \
+    && UV_PROJECT_ENVIRONMENT=/opt/llmhelper /opt/uv/bin/uv sync --locked --extra s3 --no-dev --no-editable --no-cache \
     && rm -rf /opt/uv
 
 ENV PATH=/opt/llmhelper/bin:$PATH LLMHELPER_HOME=/data

@@ -1,5 +1,7 @@
-# Fails a pull request whose change to an agent's prompt would cost the team its warm prefix.
-# Copy it to .github/workflows/. It expects a profile, ci/agent.yaml, whose `warmup` names prompts/agent.json.
+# Fails a pull request whose change to an agent's prompt would cost the team its warm prefix, and on the default branch
+# publishes that prefix, so that production starts warm.
+# Copy it to .github/workflows/. It expects a profile, ci/agent.yaml, whose `warmup` names prompts/agent.json, with
+# production's model, build and flags, and with no `shared_store`.
 name: Prefix cache
 
 on:
@@ -31,7 +33,7 @@ jobs:
         env:
           # A repository variable with its git+https URL. The package of that name on PyPI is another project.
           SOURCE: ${{ vars.LLMHELPER_SOURCE }}
-        run: uv tool install "$SOURCE"
+        run: uv tool install "llmhelper[s3] @ $SOURCE"
 
       - name: Keep the build and the model
         uses: actions/cache@v4
@@ -58,6 +60,19 @@ jobs:
         run: |
           git show HEAD^:prompts/agent.json > "$RUNNER_TEMP/agent.json" || cp prompts/agent.json "$RUNNER_TEMP"
           llmhelper warmup run --min-reuse 0.99 --baseline "$RUNNER_TEMP/agent.json" --junit warmup.xml
+
+      # Only now, so that a prompt which failed the check is not published, and no pull request has the key.
+      - name: Publish the prefix
+        if: github.event_name == 'push' && vars.LLMHELPER_STORE != ''
+        env:
+          STORE: ${{ vars.LLMHELPER_STORE }} # s3://bucket/team, as in production's profile
+          AWS_REGION: ${{ vars.AWS_REGION }}
+          AWS_ACCESS_KEY_ID: ${{ secrets.CACHE_KEY_ID }}
+          AWS_SECRET_ACCESS_KEY: ${{ secrets.CACHE_SECRET_KEY }}
+        run: |
+          printf '\nshared_store: {location: "%s", upload: prefixes}\n' "$STORE" >> ci/agent.yaml
+          llmhelper restart
+          llmhelper cache push
 
       - name: Stop the server
         if: always()

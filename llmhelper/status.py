@@ -143,6 +143,42 @@ class SelfTest:
     tested_at: str = ""
     joins: bool = False
     """A file that is joined from the rows of two saves restores as well, so rows are stored once, in blocks."""
+    arithmetic: str = ""
+    """A digest of its log-probabilities, to the last bit. Machines with the same one count as one kind of hardware."""
+
+
+@dataclass(frozen=True)
+class HardwareCheck:
+    """Whether the shared store's rows from one other kind of hardware give this server's own answers."""
+
+    hardware: str
+    """Its `arithmetic`."""
+    passed: bool
+    drift: float | None = None
+    """None if the server did not take its rows at all."""
+    noise: float | None = None
+
+
+@dataclass(frozen=True)
+class SharedStoreStatus:
+    """Its counts are since the server process started."""
+
+    location: str
+    upload: str
+    problem: str | None = None
+    uploaded_snapshots: int = 0
+    uploaded_bytes: int = 0
+    waiting_snapshots: int = 0
+    fetched_snapshots: int = 0
+    fetched_bytes: int = 0
+    fetched_tokens: int = 0
+    fetch_bytes_per_second: float | None = None
+    other_hardware: list[HardwareCheck] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> Self:
+        nested: dict[str, Any] = {"other_hardware": [HardwareCheck(**each) for each in document["other_hardware"]]}
+        return cls(**(document | nested))
 
 
 @dataclass(frozen=True)
@@ -265,6 +301,7 @@ class Status:
     """Where models are loaded on demand, the one that the fields of a single model describe."""
     takes_named_keys: bool = False
     """It is behind a gateway that checks them, and counts usage."""
+    shared_store: SharedStoreStatus | None = None
 
     @property
     def running(self) -> bool:
@@ -297,6 +334,7 @@ class Status:
             "gateway": document.get("gateway") and GatewayStatus(**document["gateway"]),
             "self_test": document.get("self_test") and SelfTest(**document["self_test"]),
             "rereading": document.get("rereading") and Rereading(**document["rereading"]),
+            "shared_store": document.get("shared_store") and SharedStoreStatus.from_json(document["shared_store"]),
             "alerts": [Alert(**alert) for alert in document.get("alerts", [])],
             "recent_requests": [Served(**each) for each in document.get("recent_requests", [])],
         }

@@ -50,7 +50,7 @@ class Story:
     saved_seconds: float | None = None
     slot: int | None = None
     source: str | None = None
-    """Of the tokens that it reused: `slot`, `memory`, `disk`, or the `server`'s own cache."""
+    """Of the tokens that it reused: `slot`, `memory`, `disk`, the `shared` store, or the `server`'s own cache."""
     miss: bool = False
     reason: str | None = None
 

@@ -25,6 +25,7 @@ from llmhelper.models import hub, smollm2
 from llmhelper.models.locate import DEMO_MODEL
 from llmhelper.progress import silent
 from tests.support import models, shapes
+from tests.support.bucket import seaweedfs
 from tests.support.releases import ReleaseServer
 from tests.support.workspace import Workspace
 
@@ -118,6 +119,32 @@ def model(downloads, tokenizer):
         return path
 
     return model
+
+
+@pytest.fixture(scope="session")
+def s3(downloads, tmp_path_factory):
+    """A real S3-compatible server."""
+    with seaweedfs(downloads, tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def fleet(workspace):
+    """Makes other machines, each with a home and a port of its own."""
+    others = []
+
+    def another():
+        others.append(other := Workspace(workspace.folder / f"machine-{len(others) + 2}"))
+        other.folder.mkdir()
+        other.defaults = workspace.defaults | other.defaults
+        other.environment = workspace.environment | {"LLMHELPER_HOME": str(other.home)}
+        for verdict in workspace.home.glob("memos/self-test-*.json"):
+            shutil.copy(verdict, private_folder(other.home / "memos"))
+        return other
+
+    yield another
+    for other in others:
+        other.stop_all()
 
 
 @pytest.fixture

@@ -78,7 +78,8 @@ class Rig:
     def start(self, settings: Mapping[str, Any], bare: bool = False) -> Status:
         """In place of whatever it runs. `settings` override the profile's."""
         own = {"host": LOOPBACK, "metrics_port": None, "tls": None, "cache_sharing": "everyone"}
-        inputs: Inputs = replace(self.inputs, profile=self.inputs.profile.model_copy(update=own | dict(settings)))
+        profile = self.inputs.profile.model_copy(update=own | {"shared_store": None} | dict(settings))
+        inputs: Inputs = replace(self.inputs, profile=profile, shared=None)
 
         def adjusted(launch: Launch) -> Launch:
             self.plan = launch.cache.plan

@@ -1,4 +1,4 @@
-"""What a prefill, a save and a restore take on this server, and so whether a snapshot pays for itself."""
+"""What a prefill, a save, a restore and a fetch take on this server, and so whether a snapshot pays for itself."""
 
 import statistics
 from collections import deque
@@ -10,6 +10,7 @@ LEAST_GAIN = 32
 _ASSUMED_TOKENS_PER_S, _LEAST_TIMED_PREFILL = 200, 64
 # A transfer is taken to cost as much as this many bytes more, for its request to the server.
 _OVERHEAD_BYTES, _ASSUMED_S_PER_BYTE = 4 << 20, 1e-9
+_FETCH_OVERHEAD_BYTES = 1 << 20
 # A few slow transfers prove nothing, and old ones are forgotten, or an estimate that stopped all saves would stand.
 _LEAST_SAMPLES, _SAMPLE_LIFE_S = 5, 300
 # A state is saved against an edit or a fork if that takes this share of its prefill, or goes unnoticed.
@@ -41,11 +42,42 @@ class TransferSpeed:
         self._s_per_byte = statistics.median_low(rates) if len(rates) >= _LEAST_SAMPLES else _ASSUMED_S_PER_BYTE
 
 
+class LinkSpeed:
+    """The measured speed of the shared store. One slow fetch counts, since a client has waited for it."""
+
+    def __init__(self) -> None:
+        self._fetches: deque[tuple[float, int, float]] = deque(maxlen=_LEAST_SAMPLES)
+        self._lookups: deque[tuple[float, float]] = deque(maxlen=_LEAST_SAMPLES)
+        self.measured_speed: float | None = None
+        """In bytes a second. Unlike the estimates, it is not forgotten."""
+
+    @property
+    def lookup_s(self) -> float:
+        return statistics.median_low(seconds for _, seconds in self._lookups) if self._lookups else 0
+
+    def seconds(self, size: int) -> float:
+        sizes = sum(each[1] + _FETCH_OVERHEAD_BYTES for each in self._fetches)
+        s_per_byte = sum(each[2] for each in self._fetches) / sizes if sizes else _ASSUMED_S_PER_BYTE
+        return (size + _FETCH_OVERHEAD_BYTES) * s_per_byte
+
+    def note_lookup(self, seconds: float, now: float) -> None:
+        self._lookups.append((now, seconds))
+
+    def note_fetch(self, size: int, seconds: float, now: float) -> None:
+        self._fetches.append((now, size, max(seconds, 1e-6)))
+        self.measured_speed = sum(each[1] for each in self._fetches) / sum(each[2] for each in self._fetches)
+
+    def expire(self, now: float) -> None:
+        for samples in (self._fetches, self._lookups):
+            while samples and now - samples[0][0] > _SAMPLE_LIFE_S:
+                samples.popleft()
+
+
 class Costs:
     def __init__(self, snapshot_bytes: Callable[[int], int], tokens_per_s: float | None = None) -> None:
         """`snapshot_bytes` gives the size for a number of tokens; `tokens_per_s` is an earlier run's prefill speed."""
         self.snapshot_bytes, self.tokens_per_s = snapshot_bytes, tokens_per_s or _ASSUMED_TOKENS_PER_S
-        self.saves, self.restores = TransferSpeed(), TransferSpeed()
+        self.saves, self.restores, self.link = TransferSpeed(), TransferSpeed(), LinkSpeed()
         self._prefills: deque[tuple[int, float, bool]] = deque(maxlen=8)
 
     def note_prefill(self, tokens: int, seconds: float, was_alone: bool) -> None:

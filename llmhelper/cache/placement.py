@@ -31,10 +31,15 @@ class Placement:
     def admit_waiting(self) -> None:
         """Give slots to the requests that can go now, in the queue's order."""
         state = self._state
-        own_slots = {each: slot for each in state.queue if (slot := self._slot_of_last_turn(each))}
+        own_slots = {each: slot for each in state.queue if (slot := state.slot_of_last_turn(each))}
         owed = Counter[str]()
         for request in self._fair_order():
+            if state.is_before(request.fetches_until):
+                continue
             if request.goal is Goal.SAVE_ALL:
+                # Its caller counts on the chats that others are saving too.
+                if any(slot.offload_below for slot in state.slots):
+                    continue
                 self._admit(request, state.free_slots)
             elif 0 < len(state.free_slots) <= owed.total() - owed[request.share]:
                 continue
@@ -83,15 +88,6 @@ class Placement:
 
     def _stored_hit(self, request: Request) -> int:
         return self._state.best_snapshot(request.prompt, request.tenant)[1] if request.prompt else 0
-
-    def _slot_of_last_turn(self, request: Request) -> Slot | None:
-        slots = [
-            slot
-            for slot in self._state.slots
-            if (chat := slot.content.conversation) and chat.is_answered and slot.content.tenant == request.tenant
-            if request.outline and chat.request.outline and request.outline.is_next_turn_of(chat.request.outline)
-        ]
-        return max(slots, key=lambda slot: (slot.holder is None, slot.used_at), default=None)
 
     def _admit_unrendered(self, request: Request, slot: Slot | None) -> None:
         """A short next turn goes straight to its slot: rendering would double the server's work before an answer."""

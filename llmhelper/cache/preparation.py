@@ -113,7 +113,9 @@ class Preparation:
                 gain += 0 if state.index.find(tokens, content.tenant) else chat.answer_tokens
             elif not content.is_exactly(tokens):
                 gain -= max(0, at - state.rule.slot_hit(content, tokens) - CHECKPOINT_LEAD)  # the cutback reads these
-            if at < needed:
+            if request.spares_answers and not state.rule.can_cut_back:
+                is_wanted = at >= needed and gain >= LEAST_GAIN and chat.answer_tokens <= max(LEAST_GAIN, gain // 8)
+            elif at < needed:
                 is_wanted = state.costs.is_worth_hedging(at, gain, state.is_alone)
             else:
                 is_wanted = gain > 0 if request.goal is Goal.SAVE_ALL else state.costs.is_worth_offloading(at, gain)
@@ -221,6 +223,8 @@ class Preparation:
     def _save(self, request: Request, slot: Slot, tokens: TokenSequence, tenant: str, kind: Kind) -> Save:
         state = self._state
         snapshot, size = state.index.new(tokens, tenant, kind, state.now), state.costs.snapshot_bytes(len(tokens))
+        is_own = request.tokens.extends(tokens)
+        snapshot.is_opening = is_own and any(cut.is_opening and len(tokens) <= cut.at for cut in request.cuts or ())
         return Save(request, slot.number, snapshot, slot.content.is_exact, size)
 
     def _prefill(

@@ -68,6 +68,33 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class LookUp:
+    """Ask the shared store for a snapshot with a longer hit than this."""
+
+    request: Request
+    cached: int
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A snapshot in the shared store."""
+
+    key: str
+    hit: int
+    size: int
+    """Of its parts that are not on this machine."""
+    source: object = field(default=None, repr=False)
+    """The executor's."""
+
+
+@dataclass(frozen=True)
+class Fetch:
+    offer: Offer
+    limit_s: float
+    """Beyond this, a prefill would be faster."""
+
+
+@dataclass(frozen=True)
 class Erase:
     request: Request
     slot: int
@@ -104,7 +131,9 @@ class SetTimer:
 
 
 SlotAction = Prefill | Save | Restore | Erase
-Action = Render | FindCuts | SlotAction | Stage | Send | End | ReportProgress | SetTimer | Move | Delete
+Action = (
+    Render | FindCuts | LookUp | Fetch | SlotAction | Stage | Send | End | ReportProgress | SetTimer | Move | Delete
+)
 
 
 @dataclass(frozen=True)
@@ -129,6 +158,23 @@ class Rendered:
 class CutsFound:
     request: Request
     cuts: list[Cut]
+
+
+@dataclass(frozen=True)
+class Found:
+    request: Request
+    offer: Offer | None
+    seconds: float | None
+    """None if they say nothing of the store's speed."""
+
+
+@dataclass(frozen=True)
+class Fetched:
+    action: Fetch
+    snapshot: Snapshot | None
+    """Its file lies in the exchange folder, as after a save."""
+    size: int
+    seconds: float | None
 
 
 @dataclass(frozen=True)
@@ -216,4 +262,17 @@ class Tick:
 
 
 SlotResult = Prefilled | Saved | Restored | Erased | Failed
-Event = Arrived | Withdrawn | Rendered | CutsFound | SlotResult | Placed | Finished | Moved | Bypassed | Tick
+Event = (
+    Arrived
+    | Withdrawn
+    | Rendered
+    | CutsFound
+    | Found
+    | Fetched
+    | SlotResult
+    | Placed
+    | Finished
+    | Moved
+    | Bypassed
+    | Tick
+)

@@ -32,6 +32,8 @@ class Cut:
     kind: Kind
     is_on_grid: bool = False
     """It is a guess that nothing in the prompt suggests."""
+    is_opening: bool = False
+    """No user's message lies before it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +81,8 @@ class Request:
     """Its caller. Callers take turns."""
     cuts: list[Cut] | None = None
     """In order of usefulness; None until they have been looked for."""
+    spares_answers: bool = False
+    """It saves no chat whose slot would lose a long answer to the cutback."""
     payload: object = field(default=None, repr=False)
     """The executor's."""
 
@@ -88,6 +92,10 @@ class Request:
     """Its place in the queue: its arrival, put off in proportion to its prefill."""
     slots: list[int] = field(default_factory=list)
     is_rendering: bool = False
+    fetches_until: float = 0
+    """The latest that it waits for the shared store."""
+    fetched: str | None = None
+    """The key of the snapshot that came of that."""
     is_busy: bool = False
     """An action for it is under way."""
     is_sent: bool = False

@@ -31,7 +31,8 @@ def note_result(state: State, result: SlotResult, was_alone: bool) -> None:
         case Restored(action, tokens, seconds):
             snapshot, request = action.snapshot, action.request
             request.restore_s += seconds
-            request.restored_from = request.restored_from or ("disk" if snapshot.tier is Tier.DISK else "memory")
+            source = "shared" if snapshot.key == request.fetched else "disk" if snapshot.tier is Tier.DISK else "memory"
+            request.restored_from = request.restored_from or source
             if was_alone:
                 state.costs.restores.note(state.restored_bytes(snapshot, tokens), seconds, state.now)
             slot.content = SlotContent(snapshot.tenant, snapshot.tokens.first(tokens), tokens <= snapshot.length)

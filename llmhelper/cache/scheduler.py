@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from llmhelper.cache import protocol
 from llmhelper.cache.costs import Costs
+from llmhelper.cache.fetching import Fetching
 from llmhelper.cache.placement import Placement
 from llmhelper.cache.preparation import Preparation, Wait
 from llmhelper.cache.protocol import Action, End, Event, FindCuts, Prefill, Save, Send, SetTimer, SlotAction, SlotResult
@@ -26,6 +27,7 @@ class Scheduler:
     def __init__(self, settings: Settings, rule: ReuseRule, costs: Costs, index: SnapshotIndex) -> None:
         self.state = State(settings, rule, costs, index, [Slot(number) for number in range(settings.slots)])
         self._placement, self._preparation = Placement(self.state), Preparation(self.state)
+        self._fetching = Fetching(self.state)
         self._timer_at: float | None = None
         self._long_step: Prefill | None = None
         self._pause_until = self._busy_at = 0.0
@@ -35,8 +37,8 @@ class Scheduler:
     def on(self, event: Event, now: float) -> list[Action]:
         state = self.state
         state.now, state.actions, state.wake_times = now, [], []
-        state.costs.saves.expire(now)
-        state.costs.restores.expire(now)
+        for speed in (state.costs.saves, state.costs.restores, state.costs.link):
+            speed.expire(now)
         self._prepare_for_sleep()
         self._note(event)
         self._holds_saves = state.index.backlog > len(state.slots)
@@ -44,7 +46,9 @@ class Scheduler:
         self._prepare_for_sleep()
         if state.queue and not state.admitted:
             self._schedule()
-        if (rendered := [each for each in state.queue if each.prompt]) and not any(it.is_staged for it in rendered):
+        if (rendered := [each for each in state.queue if each.prompt and not each.fetches_until]) and not any(
+            it.is_staged for it in rendered
+        ):
             self._stage(min(rendered, key=lambda each: each.due_at))
         # Storing a file would slow the join and the restore that a client waits for.
         is_restoring = any(each.pinned and each.is_busy and each.cached is None for each in state.admitted)
@@ -64,15 +68,15 @@ class Scheduler:
             case protocol.Arrived(request):
                 request.arrived_at = request.due_at = state.now
                 state.queue.append(request)
+                self._fetching.consider(request)
             case protocol.Withdrawn(request):
-                request.is_withdrawn = True
-                if request in state.queue:
-                    state.queue.remove(request)
-                    state.actions.append(End(request))
+                self._note_withdrawn(request)
             case protocol.Rendered(request, prompt):
                 self._note_rendered(request, prompt)
             case protocol.CutsFound(request, cuts):
                 request.cuts, request.is_busy = cuts, False
+            case protocol.Found() | protocol.Fetched():
+                self._fetching.note(event)
             case protocol.Placed(request, slots):
                 self._note_placed(request, slots)
             case protocol.Finished():
@@ -86,6 +90,12 @@ class Scheduler:
             case _:
                 self._note_result(event)
 
+    def _note_withdrawn(self, request: Request) -> None:
+        request.is_withdrawn = True
+        if request in self.state.queue:
+            self.state.queue.remove(request)
+            self.state.actions.append(End(request))
+
     def _note_rendered(self, request: Request, prompt: RenderedPrompt | None) -> None:
         state = self.state
         request.prompt, request.can_render, request.is_rendering = prompt, False, False
@@ -93,11 +103,9 @@ class Scheduler:
             slot.content = caught_up(state, slot.content, request)
             slot.if_refused = caught_up(state, slot.if_refused, request)
         if prompt:
-            hits = [
-                state.best_snapshot(prompt, request.tenant)[1],
-                *(state.slot_hit(it, request) for it in state.slots),
-            ]
-            request.due_at += state.costs.prefill_s(len(prompt.tokens) - max(hits)) / 2
+            request.due_at += state.costs.prefill_s(len(prompt.tokens) - state.best_hit(request)) / 2
+        if request in state.queue:
+            self._fetching.consider(request)
 
     def _note_result(self, result: SlotResult) -> None:
         request = result.action.request

@@ -33,6 +33,7 @@ class Settings:
     """With unified KV, the tokens that all the slots can hold together."""
     may_shift: bool = False
     """With --context-shift, an answer that fills the context changes the slot's rows."""
+    has_shared_store: bool = False
 
 
 @dataclass
@@ -85,6 +86,20 @@ class State:
             request.prompt.slot_hits[slot.number] = memo
         return memo[1]
 
+    def best_hit(self, request: Request) -> int:
+        """In any slot or snapshot."""
+        stored = self.best_snapshot(request.prompt, request.tenant)[1] if request.prompt else 0
+        return max(stored, *(self.slot_hit(slot, request) for slot in self.slots))
+
+    def slot_of_last_turn(self, request: Request) -> Slot | None:
+        slots = [
+            slot
+            for slot in self.slots
+            if (chat := slot.content.conversation) and chat.is_answered and slot.content.tenant == request.tenant
+            if request.outline and chat.request.outline and request.outline.is_next_turn_of(chat.request.outline)
+        ]
+        return max(slots, key=lambda slot: (slot.holder is None, slot.used_at), default=None)
+
     def best_snapshot(self, prompt: RenderedPrompt, tenant: str, length: int = 0) -> tuple[Snapshot | None, int]:
         """The snapshot that saves the most time, and its hit length.
 
@@ -106,7 +121,7 @@ class State:
         """Given the request's hit lengths in the snapshot and in its slot."""
         gain = stored - in_slot
         is_faster = gain >= _LEAST_RESTORED and self.seconds_saved(snapshot, stored, gain) > 0
-        return request.may_restore and (is_faster or (request.goal is Goal.PROVE and gain > 0))
+        return request.may_restore and (is_faster or (request.goal is not Goal.ANSWER and gain > 0))
 
     def seconds_saved(self, snapshot: Snapshot, hit: int, gain: int) -> float:
         """By a restore with this hit length, which spares the prefill of `gain` tokens."""

@@ -1,23 +1,27 @@
-"""`pool start`, `status` and `stop`."""
+"""`pool start`, `status`, `drain`, `resume` and `stop`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.text import Text
 
-from llmhelper.cli.options import DEFAULT_NAME, NOTHING_RUNNING, Json
+from llmhelper.cli.options import DEFAULT_NAME, NOTHING_RUNNING, Json, seconds_in
 from llmhelper.cli.output import line, reporting
 from llmhelper.cli.tables import Cell, table
 from llmhelper.cli.views import warnings_view
 from llmhelper.home import Home
-from llmhelper.server.address import LOOPBACK
+from llmhelper.server.address import LOOPBACK, USUAL_MODEL
+from llmhelper.text import counted
 
 if TYPE_CHECKING:
     from llmhelper.operations.pool import PoolStatus
+    from llmhelper.pool.members import MemberStatus
 
 app = typer.Typer(help="Put several servers behind one URL.", no_args_is_help=True)
 
 PoolName = Annotated[str, typer.Option("--name", help="Which of this host's pools.")]
+MemberName = Annotated[str, typer.Argument(help="Its URL, or its name if it is on this host.")]
 
 
 @app.command()
@@ -29,7 +33,10 @@ def start(
         int | None,
         typer.Option("--metrics-port", min=1, max=65535, help="The members' `metrics_port`, for their reuse."),
     ] = None,
-    foreground: Annotated[bool, typer.Option("--foreground", help="Stay attached until the router ends.")] = False,
+    api_key_file: Annotated[
+        Path | None, typer.Option("--api-key-file", help="A key that the members take, to ask them their models.")
+    ] = None,
+    foreground: Annotated[bool, typer.Option("--foreground", help="Stay attached until the pool ends.")] = False,
     name: PoolName = DEFAULT_NAME,
     as_json: Json = False,
 ) -> None:
@@ -41,7 +48,7 @@ def start(
         from llmhelper.operations.pool import attend_pool, start_pool
 
         home = Home.from_environment()
-        output.result(start_pool(home, name, members, host, port, metrics_port, output.progress), _view)
+        output.result(start_pool(home, name, members, host, port, metrics_port, output.progress, api_key_file), _view)
         if foreground:
             attend_pool(home, name, output.progress)
 
@@ -58,6 +65,36 @@ def status(name: PoolName = DEFAULT_NAME, as_json: Json = False) -> None:
         output.result(current := pool_status(Home.from_environment(), name), _view)
     if not current.running:
         raise typer.Exit(NOTHING_RUNNING)
+
+
+@app.command()
+def drain(
+    member: MemberName,
+    wait: Annotated[str, typer.Option("--wait", help="For its running requests, at most this long.")] = "10m",
+    name: PoolName = DEFAULT_NAME,
+    as_json: Json = False,
+) -> None:
+    """Send a member no more requests, and wait until it has none. Its chats go on at the others.
+
+    Example: llmhelper pool drain http://tower.lan:8080
+    """
+    with reporting(as_json) as output:
+        from llmhelper.operations.drain import drain_member
+
+        wait_s = seconds_in(wait, "--wait")
+        output.result(drain_member(Home.from_environment(), name, member, wait_s, output.progress), _view)
+
+
+@app.command()
+def resume(member: MemberName, name: PoolName = DEFAULT_NAME, as_json: Json = False) -> None:
+    """Send a drained member requests again.
+
+    Example: llmhelper pool resume http://tower.lan:8080
+    """
+    with reporting(as_json) as output:
+        from llmhelper.operations.drain import resume_member
+
+        output.result(resume_member(Home.from_environment(), name, member, output.progress), _view)
 
 
 @app.command()
@@ -78,24 +115,34 @@ def _view(pool: "PoolStatus") -> list[Text]:
     rows: list[list[Cell]] = [
         [
             each.url,
-            ("warm" if each.warm else "up", "green") if each.healthy else ("down", "red"),
+            _condition(each),
+            ", ".join(each.models),
             *_figures(each.reused_tokens, each.read_tokens),
         ]
         for each in pool.members
     ]
     if pool.reuse.unknown_members < len(pool.members):
         label = "all that are known" if pool.reuse.unknown_members else "together"
-        rows.append([(label, "bold"), "", *_figures(pool.reuse.reused_tokens, pool.reuse.read_tokens)])
+        rows.append([(label, "bold"), "", "", *_figures(pool.reuse.reused_tokens, pool.reuse.read_tokens)])
+    is_one_model = pool.model == USUAL_MODEL and len(pool.models) < 2
+    names = [pool.model or ""] if is_one_model else pool.models or [pool.model or ""]
     return [
         line(
             "The pool serves at ",
             (pool.url or "", "bold cyan"),
             ", to clients that ask for the model ",
-            (pool.model or "", "bold"),
+            (" or ".join(names), "bold"),
         ),
-        *table(["member", "", "reused", "read", ""], rows, "<<>>>"),
+        *table(["member", "", "models", "reused", "read", ""], rows, "<<<>>>"),
+        *([line(f"The router has been restarted {counted(pool.restarts, 'time')}.")] if pool.restarts else []),
         *warnings_view(pool.warnings),
     ]
+
+
+def _condition(member: "MemberStatus") -> Cell:
+    if member.drained:
+        return "drained" if member.healthy else "drained, down", "yellow"
+    return ("warm" if member.warm else "up", "green") if member.healthy else ("down", "red")
 
 
 def _figures(reused: int | None, read: int | None) -> list[str]:

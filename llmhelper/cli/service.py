@@ -7,19 +7,23 @@ from rich.text import Text
 
 from llmhelper.cli.options import DEFAULT_NAME, Json, LastProfile, Name, Port, server_named
 from llmhelper.cli.output import line, reporting
+from llmhelper.errors import BadInputError
+from llmhelper.home import Home
 
 if TYPE_CHECKING:
     from llmhelper.operations.service import Service
 
-app = typer.Typer(help="Run a server under systemd or launchd.", no_args_is_help=True)
+app = typer.Typer(help="Run a server or a pool under systemd or launchd.", no_args_is_help=True)
 
 System = Annotated[bool, typer.Option("--system", help="For the whole host, which takes root, and not for this user.")]
+Pool = Annotated[bool, typer.Option("--pool", help="For the pool of this name, as it was last started.")]
 
 
 @app.command()
 def install(
     profile: LastProfile = None,
     system: System = False,
+    pool: Pool = False,
     name: Name = DEFAULT_NAME,
     port: Port = None,
     as_json: Json = False,
@@ -29,27 +33,34 @@ def install(
     Example: llmhelper service install team.yaml
     """
     with reporting(as_json) as output:
-        from llmhelper.operations.service import install_service
+        from llmhelper.operations.service import install_pool_service, install_service
 
-        output.result(install_service(server_named(name), profile, port, system), _changed_view)
+        if pool:
+            output.result(install_pool_service(_home_for_pool(profile, port), name, system), _changed_view)
+        else:
+            output.result(install_service(server_named(name), profile, port, system), _changed_view)
 
 
 @app.command()
-def remove(system: System = False, name: Name = DEFAULT_NAME, as_json: Json = False) -> None:
+def remove(system: System = False, pool: Pool = False, name: Name = DEFAULT_NAME, as_json: Json = False) -> None:
     """Stop the service, and delete it.
 
     Example: llmhelper service remove
     """
     with reporting(as_json) as output:
-        from llmhelper.operations.service import remove_service
+        from llmhelper.operations.service import remove_pool_service, remove_service
 
-        output.result(remove_service(server_named(name), system), _changed_view)
+        if pool:
+            output.result(remove_pool_service(Home.from_environment(), name, system), _changed_view)
+        else:
+            output.result(remove_service(server_named(name), system), _changed_view)
 
 
 @app.command()
 def show(
     profile: LastProfile = None,
     system: System = False,
+    pool: Pool = False,
     name: Name = DEFAULT_NAME,
     port: Port = None,
     as_json: Json = False,
@@ -59,11 +70,19 @@ def show(
     Example: llmhelper service show team.yaml --system
     """
     with reporting(as_json) as output:
-        from llmhelper.operations.service import show_service
+        from llmhelper.operations.service import show_pool_service, show_service
 
-        output.result(
-            show_service(server_named(name), profile, port, system), lambda shown: [line(shown.text.rstrip())]
-        )
+        if pool:
+            shown = show_pool_service(_home_for_pool(profile, port), name, system)
+        else:
+            shown = show_service(server_named(name), profile, port, system)
+        output.result(shown, lambda service: [line(service.text.rstrip())])
+
+
+def _home_for_pool(profile: str | None, port: int | None) -> Home:
+    if profile or port:
+        raise BadInputError("A pool's service takes no profile and no --port.", "Give its settings to `pool start`.")
+    return Home.from_environment()
 
 
 def _changed_view(service: "Service") -> list[Text]:

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from llmhelper.cli.output import line
 from llmhelper.cli.tables import Cell, table
-from llmhelper.status import GatewayStatus, MemoryBudget, ModelStatus, PrefixStatus, Reuse, Status
+from llmhelper.status import GatewayStatus, MemoryBudget, ModelStatus, PrefixStatus, Reuse, SharedStoreStatus, Status
 from llmhelper.text import counted, headline_of
 from llmhelper.units import MIB, format_age, format_seconds, format_size
 
@@ -43,6 +43,7 @@ def status_view(status: Status) -> list[Text]:
         *_misses_view(status),
         *_load_view(status),
         *([row("gateway", _gateway(status.gateway))] if status.gateway and not _is_unloaded(status) else []),
+        *(_shared_store_view(status.shared_store) if status.shared_store else []),
         *_self_test_view(status),
         *_history_view(status),
         *_disk_view(status),
@@ -103,6 +104,21 @@ def _load_view(status: Status) -> list[Text]:
     for alert in status.alerts:
         lines += [line((f"  {'alert':<8} ", "bold red"), alert.summary), row("", (alert.remedy, "dim"))]
     return lines
+
+
+def _shared_store_view(shared: SharedStoreStatus) -> list[Text]:
+    mode = {"prefixes": ", prefixes alone", "none": ", only read"}.get(shared.upload, "")
+    speed = f" at {format_size(int(shared.fetch_bytes_per_second))}/s" if shared.fetch_bytes_per_second else ""
+    facts = [f"{counted(shared.fetched_snapshots, 'snapshot')} fetched ({format_size(shared.fetched_bytes)}{speed})"]
+    facts += [f"{shared.uploaded_snapshots:,} sent ({format_size(shared.uploaded_bytes)})"] * (shared.upload != "none")
+    facts += [f"{shared.waiting_snapshots:,} waiting"] * bool(shared.waiting_snapshots)
+    lines = [row("shared", f"{shared.location}{mode}: {', '.join(facts)}")]
+    for check in shared.other_hardware:
+        measured = "this server cannot take them" if check.drift is None else f"they move an answer by {check.drift:g}"
+        noise = "" if check.noise is None else f", and its own noise is {check.noise:g}"
+        verdict = ("used", "green") if check.passed else ("not used", "yellow")
+        lines.append(row("", f"rows of the hardware {check.hardware} are ", verdict, f": {measured}{noise}"))
+    return lines + ([row("", (shared.problem, "yellow"))] if shared.problem else [])
 
 
 def _self_test_view(status: Status) -> list[Text]:

@@ -6,8 +6,6 @@ quantized model's log-probabilities by more than a wrong file may.
 
 import base64
 import contextlib
-import itertools
-import math
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from llmhelper.builds.abilities import PROJECTOR_BUILD
+from llmhelper.digests import digest_of
 from llmhelper.engine.attempt import measured_now
+from llmhelper.engine.comparing import FACT, LEAST_DRIFT, LISTED, QUESTION, Likeliest, distance, probe_text
 from llmhelper.engine.setup import CacheSetup
 from llmhelper.profile.arguments import number_after
 from llmhelper.prompts.sequence import Tokens
@@ -29,24 +29,18 @@ from llmhelper.server.window import make_reusable
 from llmhelper.snapshots.transfer import NotNowError, NotSavedError, SlotTransfer
 from llmhelper.status import SelfTest
 
-# On a trained model, the answer depends on the rows at the prompt's start and end.
-_FACT, _FILLER = "The password of the north gate is saffron. ", "Gate {} is shut until the morning. "
-_QUESTION = " The north gate's password is"
-# A prompt's length beyond any window, and the part of it that a cut-back keeps.
-_LENGTH, _KEPT = 40, 16
+# The part of a prompt that a cut-back keeps.
+_KEPT = 16
 # A text is read in two steps, with a save after each. The first leaves no checkpoint that a cut-back could use.
 _FIRST_STEP = 27
 _LEAST_SHIFTED = 8
-_COMPARED, _LISTED = 5, 40
-# A drift is the server's own if it is under this much, plus this many times the noise that was measured.
-_LEAST_DRIFT, _NOISE_MARGIN = 0.005, 3
+_NOISE_MARGIN = 3
 # An empty list of checkpoints is not worth searching each file for.
 _TRIFLING_APPENDIX = 64
 _IMAGE_SIDE = 64
 _NOT_SUPPORTED = 501
 
 Prompt = Tokens | MediaPrompt
-Likeliest = dict[int, float]
 
 
 class _FailedError(Exception):
@@ -104,13 +98,14 @@ class SelfTester:
 
     def _test_text(self) -> None:
         api = self._api
-        prompt, question = self._text(), api.tokenize(_QUESTION, whole_prompt=False)
+        prompt, question = self._text(), api.tokenize(QUESTION, whole_prompt=False)
         whole, start = _Case(prompt, prompt + question), _Case(prompt, prompt[:_KEPT] + question)
         is_activated = any(each.get("alora_invocation_tokens") for each in api.get("/lora-adapters"))
         self._note(speculates=api.slots()[0].speculates, approximates=is_activated)
         api.erase_slot(0)  # a build that refuses to save refuses this too, and at no cost
         with self._saved(prompt) as (early, file):
             expected = self._answer(whole.later, 0)[1]
+            self._note(arithmetic=digest_of(expected)[:16])
             self._begin("while it cut a slot back")
             kept, expected_start = self._answer(start.later, 0)
             self._note(cuts_back_in_slot=kept == _KEPT)
@@ -147,8 +142,8 @@ class SelfTester:
     def _test_images(self, marker: str) -> None:
         pixels = bytes(each * 7 % 251 for each in range(3 * _IMAGE_SIDE**2))
         image = base64.b64encode(b"P6 %d %d 255\n" % (_IMAGE_SIDE, _IMAGE_SIDE) + pixels)
-        text = f"{self._api.detokenize(self._text())}\n{marker}\n{_FACT.strip()}"
-        case = _Case(MediaPrompt(text, (image,)), MediaPrompt(text + _QUESTION, (image,)))
+        text = f"{self._api.detokenize(self._text())}\n{marker}\n{FACT.strip()}"
+        case = _Case(MediaPrompt(text, (image,)), MediaPrompt(text + QUESTION, (image,)))
         self._begin("on an image")
         try:
             with self._saved(case.saved) as (_, file):
@@ -165,10 +160,7 @@ class SelfTester:
         return properties.get("media_marker") if properties.get("modalities", {}).get("vision") else None
 
     def _text(self) -> Tokens:
-        """Longer than any window, since a window that still holds the first token is not reused."""
-        length = min(self._window + _LENGTH, self._plan.context - _LENGTH)
-        sentences = (_FILLER.format(number) if number % 16 else _FACT for number in itertools.count())
-        return self._api.tokenize("".join(itertools.islice(sentences, length // 4)))[:length]
+        return probe_text(self._api, self._window, self._plan.context)
 
     def _transfer(self) -> SlotTransfer:
         """It leaves files as the server wrote them."""
@@ -202,7 +194,7 @@ class SelfTester:
     def _answer(self, prompt: Prompt, slot: int) -> tuple[int, Likeliest]:
         """The tokens reused, and the likeliest first tokens. A server that speculates goes on until it has drafted."""
         usage, likeliest = self._api.likeliest_tokens(
-            prompt, slot, _LISTED, {"n_predict": 1 + 5 * self._found.speculates}
+            prompt, slot, LISTED, {"n_predict": 1 + 5 * self._found.speculates}
         )
         return usage.reused, likeliest
 
@@ -227,8 +219,8 @@ class SelfTester:
         return likeliest
 
     def _check(self, case: _Case, expected: Likeliest, restored: Likeliest) -> None:
-        drift, noise, noises = _distance(expected, restored), 0.0, self._noises(case, expected)
-        while drift > _LEAST_DRIFT + _NOISE_MARGIN * noise:
+        drift, noise, noises = distance(expected, restored), 0.0, self._noises(case, expected)
+        while drift > LEAST_DRIFT + _NOISE_MARGIN * noise:
             if (measured := next(noises, None)) is None:
                 if not self._found.restores:
                     self._note(drift=drift, noise=noise)
@@ -243,23 +235,15 @@ class SelfTester:
         """How far the answer moves with no restore: in another slot, and then in other batches."""
         slot = self._other_slot
         self._read(case.saved, slot)
-        yield _distance(expected, self._answer(case.later, slot)[1])
+        yield distance(expected, self._answer(case.later, slot)[1])
         # A restore puts the cells of a window, or of unified KV, in another order, and sums are rounded otherwise.
         if self._window or not self._plan.split_kv:
             self._api.erase_slot(slot)
-            yield _distance(expected, self._answer(case.later, slot)[1])
+            yield distance(expected, self._answer(case.later, slot)[1])
             if isinstance(case.saved, tuple):
                 self._read(case.saved[: _KEPT // 2], slot)
                 self._api.prefill(case.saved[: -_KEPT // 2], slot)
-                yield _distance(expected, self._answer(case.later, slot)[1])
-
-
-def _distance(expected: Likeliest, other: Likeliest) -> float:
-    """A token that the other does not list is at most as likely as its last."""
-    least = min(other.values(), default=-math.inf)
-    return round(
-        max((abs(expected[each] - other.get(each, least)) for each in list(expected)[:_COMPARED]), default=0), 4
-    )
+                yield distance(expected, self._answer(case.later, slot)[1])
 
 
 def _summary(found: SelfTest) -> str:

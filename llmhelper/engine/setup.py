@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmhelper.plan.plan import Plan
+from llmhelper.sharing.access import StoreAccess
 from llmhelper.snapshots.identity import Identity
 from llmhelper.snapshots.store import SnapshotStore
 from llmhelper.status import SelfTest
@@ -22,6 +23,7 @@ class CacheSetup:
     daily_writes: int = 0
     """The bytes that a gateway may add to the store in a day."""
     self_test: SelfTest | None = None
+    shared: StoreAccess | None = None
 
     @property
     def needs_self_test(self) -> bool:

@@ -43,6 +43,9 @@ class Listener:
 
         return self._wait_for(call())
 
+    def handover(self) -> dict[str, int]:
+        return self._wait_for(self.proxy.handover())
+
     def close(self) -> None:
         self._wait_for(self._shut_down())
         self.loop.call_soon_threadsafe(self.loop.stop)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -28,7 +28,7 @@ from llmhelper.gateway.router import Router, edited
 from llmhelper.gateway.screening import BodySize, check_text, screen
 from llmhelper.gateway.trace import Trace
 from llmhelper.prompts.request import understand
-from llmhelper.prompts.routes import takes_slot
+from llmhelper.prompts.routes import HANDOVER_ROUTE, takes_slot
 from llmhelper.traffic import Story
 from llmhelper.units import KIB, MIB
 
@@ -98,6 +98,9 @@ class Proxy:
         """In place of the one admission, where models are loaded on demand."""
         self._keyless, self._large_body = asyncio.Semaphore(_KEYLESS_AT_ONCE), asyncio.Lock()
         self._overlong = asyncio.Lock()
+        self.hand_over: Callable[[], bool] = lambda: False
+        """It blocks, and returns whether the chats are in a shared store."""
+        self._handing_over, self._answering = asyncio.Lock(), 0
         self.taps: list[Tap] = []
         """Each is shown the route and body of every request that the server accepts."""
 
@@ -113,8 +116,10 @@ class Proxy:
                 response = await self._serve_keyless(request, path)
             elif request.method == "POST" and takes_slot(route := self._route_of(path)):
                 trace = Trace(caller, route, self.rules.model)
-                with self._callers.counting(caller):
+                with self._callers.counting(caller), self._counting_answers():
                     response = await self._serve(request, path, trace)
+            elif request.method == "POST" and self._route_of(path) == HANDOVER_ROUTE:
+                response = await self._serve_handover(request)
             else:
                 response = await self._serve(request, path, Trace(caller, self._route_of(path)))
         except TurnedAwayError as refusal:
@@ -131,6 +136,24 @@ class Proxy:
         if not (caller and request.content.is_eof()):
             response.force_close()
         return response
+
+    @contextlib.contextmanager
+    def _counting_answers(self) -> Iterator[None]:
+        self._answering += 1
+        try:
+            yield
+        finally:
+            self._answering -= 1
+
+    async def _serve_handover(self, request: web.BaseRequest) -> web.Response:
+        """For `pool drain`. Any caller may ask, since it refuses nobody and shares only what the profile does."""
+        with connection_of(request).in_use():
+            return web.json_response(await self.handover())
+
+    async def handover(self) -> dict[str, int]:
+        async with self._handing_over:
+            running, is_shared = self._answering, await asyncio.to_thread(self.hand_over)
+        return {"shared": is_shared, "running_requests": max(running, self._answering)}
 
     def _route_of(self, path: RequestPath) -> str:
         return (self.router.addressed_by(path)[1] if self.router else path).route(self.rules.api_prefix) or ""

@@ -115,6 +115,7 @@ async def _pass_on(exchange: Exchange, backend: Backend, upstream: aiohttp.Clien
     if not (is_stream and upstream.ok):  # the server is done, however slowly the client reads
         answer_tokens = max(0, (upstream.content_length or 0) - _ENVELOPE_BYTES) // _BYTES_PER_TOKEN
         lease.finish(was_refused=not upstream.ok, answer_tokens=answer_tokens)
+        await lease.handed_over()
     if lease.body and await backend.has_torn_weights():
         raise ResendError
     if upstream.ok:
@@ -132,17 +133,30 @@ async def _pass_on(exchange: Exchange, backend: Backend, upstream: aiohttp.Clien
     await reply.begin(
         upstream.status, upstream.reason, _end_to_end(upstream.headers, "content-length" if recount else "")
     )
+    await _pass_body_on(exchange, backend, upstream, recount)
+
+
+async def _pass_body_on(
+    exchange: Exchange, backend: Backend, upstream: aiohttp.ClientResponse, recount: Recount | None
+) -> None:
+    """During a hand-over a stream lags by one chunk, so that its last can wait for the chat to be uploaded."""
+    lease, is_stream, withheld = exchange.lease, upstream.content_length is None, b""
     with contextlib.closing(Pacer(upstream.connection and upstream.connection.transport)) as pacer:
         async for chunk in upstream.content.iter_any():
             if is_stream and lease.body and await backend.has_torn_weights():
                 raise ResendError
             exchange.first_event_at = exchange.first_event_at or (time.monotonic() if is_stream else None)
             exchange.answer_tokens += chunk.count(b"\n\n")
-            await _write(exchange, recount.feed(chunk) if recount else chunk)
+            passed, withheld = withheld, recount.feed(chunk) if recount else chunk
+            if not (is_stream and lease.is_handing_over):
+                passed, withheld = passed + withheld, b""
+            await _write(exchange, passed)
             pacer.passed_on(chunk)
     lease.finish(answer_tokens=exchange.answer_tokens)
-    if recount:
-        await _write(exchange, recount.feed(b""))
+    if is_stream:
+        await lease.handed_over()
+    if rest := withheld + (recount.feed(b"") if recount else b""):
+        await _write(exchange, rest)
     exchange.is_complete = True
 
 

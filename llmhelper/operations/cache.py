@@ -64,11 +64,7 @@ def prune_cache(
     home: Home, older_than: str | None = None, everything: bool = False, dry_run: bool = False
 ) -> CachePruned:
     """Remove the snapshots of outdated setups; with `older_than`, of those that have lain unused that long instead."""
-    limit_s = None if older_than is None else parse_duration(older_than)
-    if older_than is not None and limit_s is None:
-        raise BadInputError(f"--older-than is {older_than!r:.60}.", "Give a time with its unit, such as 12h or 7d.")
-    if everything and limit_s is not None:
-        raise BadInputError("--all and --older-than ask for different things.", "Give one of them.")
+    limit_s = age_limit(older_than, everything)
     store, removed = SnapshotStore(home.snapshots, configured_limit()), []
     for listed, setup in _described(home, store):
         is_old = listed.use != "running" and limit_s is not None and time.time() - setup.used_at >= limit_s
@@ -81,6 +77,16 @@ def prune_cache(
     if not dry_run:
         store.blocks.sweep()
     return CachePruned(removed, sum(each.size_bytes for each in removed), dry_run)
+
+
+def age_limit(older_than: str | None, everything: bool) -> float | None:
+    """In seconds."""
+    limit_s = None if older_than is None else parse_duration(older_than)
+    if older_than is not None and limit_s is None:
+        raise BadInputError(f"--older-than is {older_than!r:.60}.", "Give a time with its unit, such as 12h or 7d.")
+    if everything and limit_s is not None:
+        raise BadInputError("--all and --older-than ask for different things.", "Give one of them.")
+    return limit_s
 
 
 def _described(home: Home, store: SnapshotStore) -> list[tuple[CachedSetup, Setup]]:

@@ -1,10 +1,6 @@
 """Start, watch and stop a pool."""
 
 import importlib.util
-import json
-import os
-import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,18 +8,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llmhelper.errors import BadInputError, LlmhelperError
-from llmhelper.files import locked, open_private_log
+from llmhelper.files import locked
 from llmhelper.home import Home
 from llmhelper.plan.memory import MOST_AUTO_SLOTS
-from llmhelper.pool.members import Member, MemberStatus, common_model, fetch, member_from, member_status
-from llmhelper.pool.settings import ANY_MODEL, router_arguments
-from llmhelper.pool.state import PoolState, forget_state, load_state
+from llmhelper.pool.members import Member, MemberStatus, member_from, member_status
+from llmhelper.pool.names import ANY_MODEL, Named, model_to_ask_for, names_of
+from llmhelper.pool.state import PoolRequest, PoolState, forget_state, load_request, load_state
+from llmhelper.pool.supervisor import LOG, PoolLaunch, spawn_supervisor
 from llmhelper.progress import Progress
-from llmhelper.server.address import LOOPBACK, USUAL_MODEL, check_can_listen, free_port, is_loopback, url_of
-from llmhelper.server.process import ProcessId, detached, terminated_as_interrupted
-from llmhelper.supervisor.patience import STOP_DRAIN_S
+from llmhelper.server.address import check_can_listen, is_loopback, url_of
+from llmhelper.server.keys import key_from_environment, read_key_file
+from llmhelper.server.process import ProcessId, terminated_as_interrupted
+from llmhelper.supervisor.patience import SERVER_GRACE_S, STOP_DRAIN_S
+from llmhelper.supervisor.systemd import notify
 
-_LOG, _START_S = "router.log", 60
+_START_S, _JOINING_S = 60, 10
+_UNSUPERVISED = "The router has no supervisor, and will not be restarted. Run `llmhelper pool start` again."
 
 
 @dataclass(frozen=True)
@@ -47,73 +47,109 @@ class PoolStatus:
     members: list[MemberStatus] = field(default_factory=list)
     reuse: PoolReuse = PoolReuse()
     warnings: list[str] = field(default_factory=list)
+    models: list[str] = field(default_factory=list)
+    """All that they can ask for."""
+    supervisor_pid: int | None = None
+    restarts: int = 0
 
 
 def start_pool(
-    home: Home, name: str, written: Sequence[str], host: str, port: int, metrics_port: int | None, progress: Progress
+    home: Home,
+    name: str,
+    written: Sequence[str],
+    host: str,
+    port: int,
+    metrics_port: int | None,
+    progress: Progress,
+    api_key_file: Path | None = None,
 ) -> PoolStatus:
     """Returns once the router serves. A member that is down joins when it comes up."""
     folder, members = home.pool(name), list(dict.fromkeys(member_from(each, home, metrics_port) for each in written))
-    url = url_of(host, port)
-    if url in {member.url for member in members}:
+    url, urls = url_of(host, port), [each.url for each in members]
+    key_file = str(api_key_file.absolute()) if api_key_file else None
+    if url in urls:
         raise BadInputError(f"{url} is both the pool's address and a member's.", "Give the pool another `--port`.")
     if importlib.util.find_spec("smg") is None:
         raise LlmhelperError("A pool needs smg, which is not installed.", "In the clone: `uv tool install '.[pool]'`.")
+    key = key_for_members(key_file)
     with locked(folder / "command.lock", progress):
-        if (state := load_state(folder)) and state.router.alive:
-            if (state.url, state.members) == (url, members):
+        if (state := load_state(folder)) and state.is_running:
+            if (state.url, state.members) != (url, members):
+                remedy = "Run `llmhelper pool stop` first."
+                raise LlmhelperError(f"Another pool of this name runs at {state.url}.", remedy)
+            if state.supervisor and state.supervisor.alive:
                 return pool_status(home, name)
-            raise LlmhelperError(f"Another pool of this name runs at {state.url}.", "Run `llmhelper pool stop` first.")
+            state.router.end(STOP_DRAIN_S)
         check_can_listen(host, port)
+        drained = [each for each in urls if each in earlier.drained] if (earlier := load_request(folder)) else []
+        request = PoolRequest(urls, host, port, metrics_port, key_file, drained * (drained != urls))
         progress("Asking the members")
-        statuses = _statuses(members, home)
-        if not any(each.healthy for each in statuses):
-            raise LlmhelperError("No member answers /health.", "Start one, with a `host` that this machine can reach.")
-        own_metrics, slots = free_port(), min(each.slots or MOST_AUTO_SLOTS for each in statuses)
+        launch = _launch_for(home, folder, request, members, key)
+        request.save(folder)
         progress("Starting the router")
-        model, urls = common_model(members), [each.url for each in members]
-        router = _spawn(folder, router_arguments(urls, host, port, own_metrics, slots, model))
-        PoolState(
-            url, USUAL_MODEL if model else ANY_MODEL, url_of(LOOPBACK, own_metrics, "/metrics"), members, router
-        ).save(folder)
-        _wait_until_serving(router, url, sum(each.healthy for each in statuses), folder)
+        _wait_until_serving(spawn_supervisor(launch), set(launch.state.names) - set(request.drained), folder)
+    status = pool_status(home, name)
     exposed = f"Anyone who can reach {host} can use each member that has no `api_key_file`."
-    return replace(pool_status(home, name), warnings=[] if is_loopback(host) else [exposed])
+    return replace(status, warnings=status.warnings + ([] if is_loopback(host) else [exposed]))
+
+
+def key_for_members(file: str | None) -> str | None:
+    """For asking them their models' names, and for a drain."""
+    return read_key_file(Path(file))[0] if file else key_from_environment()
 
 
 def pool_status(home: Home, name: str) -> PoolStatus:
-    state = load_state(home.pool(name))
-    if state is None or not state.router.alive:
+    state, request = load_state(home.pool(name)), load_request(home.pool(name))
+    if state is None or not state.is_running:
         return PoolStatus(name)
-    members = _statuses(state.members, home)
+    names = {url: [each.name for each in named if each.name != ANY_MODEL] for url, named in state.names.items()}
+    drained, supervisor = request.drained if request and state.supervisor else [], state.supervisor
+    members = [
+        replace(each, models=names.get(each.url, []), drained=each.url in drained)
+        for each in _statuses(state.members, home)
+    ]
     reused, read = sum(each.reused_tokens or 0 for each in members), sum(each.read_tokens or 0 for each in members)
     reuse = PoolReuse(reused, read, sum(each.read_tokens is None for each in members))
-    return PoolStatus(name, True, state.url, state.model, state.router.pid, state.metrics_url, members, reuse)
+    warnings = [
+        f"{url} does not tell its models without a key. Start the pool with `--api-key-file`."
+        for url, told in names.items()
+        if not told
+    ]
+    return PoolStatus(
+        *(name, True, state.url, state.model, state.router.pid if state.router.alive else None, state.metrics_url),
+        members=members,
+        reuse=reuse,
+        warnings=warnings + ([] if supervisor and supervisor.alive else [_UNSUPERVISED]),
+        models=list(dict.fromkeys(model for each in members if not each.drained for model in each.models)),
+        supervisor_pid=supervisor.pid if supervisor and supervisor.alive else None,
+        restarts=state.restarts,
+    )
 
 
 def stop_pool(home: Home, name: str, progress: Progress) -> PoolStatus:
     """The members go on running."""
     if (folder := home.pool(name)).exists():
         with locked(folder / "command.lock", progress):
-            if (state := load_state(folder)) and not state.router.end(STOP_DRAIN_S):
-                raise LlmhelperError(f"The router (pid {state.router.pid}) has survived SIGKILL.")
-            forget_state(folder)
+            _end(folder, STOP_DRAIN_S)
     return PoolStatus(name)
 
 
 def attend_pool(home: Home, name: str, progress: Progress) -> None:
-    """Wait for a signal or `pool stop`. It fails if the router dies, so that a service manager starts it again."""
+    """Wait for a signal or `pool stop`. It fails if the supervisor dies, so that a service manager starts it again."""
     folder = home.pool(name)
     state = load_state(folder)
+    attended = state and (state.supervisor or state.router)
     try:
         with terminated_as_interrupted():
-            while state and state.router.alive:
+            notify("READY=1")
+            while attended and attended.alive:
                 time.sleep(0.2)
     except KeyboardInterrupt:
         stop_pool(home, name, progress)
     with locked(folder / "command.lock", progress):
-        if state and load_state(folder) == state:
-            raise LlmhelperError("The router has ended.", f"See {folder / _LOG}.")
+        if (state := load_state(folder)) and (state.supervisor or state.router) == attended:
+            _end(folder, STOP_DRAIN_S)
+            raise LlmhelperError("The pool's supervisor has ended.", f"See {folder / LOG}.")
 
 
 def _statuses(members: list[Member], home: Home) -> list[MemberStatus]:
@@ -121,27 +157,33 @@ def _statuses(members: list[Member], home: Home) -> list[MemberStatus]:
         return list(threads.map(lambda member: member_status(member, home), members))
 
 
-def _spawn(folder: Path, arguments: list[str]) -> ProcessId:
-    # Prompts must not go to a proxy.
-    environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-    (folder / _LOG).unlink(missing_ok=True)
-    with open_private_log(folder / _LOG) as log:
-        command = [sys.executable, "-P", "-m", "llmhelper.pool.router"]
-        child = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=log, stderr=log, cwd=folder, env=environment, **detached()
-        )
-    assert child.stdin is not None
-    with child.stdin:
-        child.stdin.write(json.dumps(arguments).encode())
-    return ProcessId.of(child.pid)
+def _launch_for(home: Home, folder: Path, request: PoolRequest, members: list[Member], key: str | None) -> PoolLaunch:
+    statuses = _statuses(members, home)
+    if not (healthy := [member for member, each in zip(members, statuses, strict=True) if each.healthy]):
+        raise LlmhelperError("No member answers /health.", "Start one, with a `host` that this machine can reach.")
+    told = {member.url: names_of(member, home, key) for member in healthy}
+    names = {url: named or [Named(ANY_MODEL)] for url, named in told.items()}
+    model = model_to_ask_for(list(names.values())) if all(told.values()) else ANY_MODEL
+    state = PoolState(url_of(request.host, request.port), model, "", members, ProcessId(0, None), names=names)
+    return PoolLaunch(home, folder, request, state, min(each.slots or MOST_AUTO_SLOTS for each in statuses), key)
 
 
-def _wait_until_serving(router: ProcessId, url: str, members: int, folder: Path) -> None:
+def _wait_until_serving(supervisor: ProcessId, expected: set[str], folder: Path) -> None:
     """With all those that are up, or the first chats would all be taught to go to one."""
-    deadline, joined = time.monotonic() + _START_S, 0
-    while joined < members and router.alive and time.monotonic() < deadline:
-        time.sleep(0.1)
-        joined = json.loads(fetch(f"{url}/readiness") or "{}").get("healthy_workers", 0)
-    if not joined:
-        router.end(grace_s=0)
-        raise LlmhelperError("The router did not start serving.", f"See {folder / _LOG}.")
+    deadline, routed = time.monotonic() + _START_S, list[str]()
+    while not (routed and expected <= set(routed)) and supervisor.alive and time.monotonic() < deadline:
+        time.sleep(0.02)
+        routed = state.routed if (state := load_state(folder)) else []
+        deadline = min(deadline, time.monotonic() + _JOINING_S) if routed else deadline
+    if not routed:
+        _end(folder, 0)
+        raise LlmhelperError("The router did not start serving.", f"See {folder / LOG}.")
+
+
+def _end(folder: Path, drain_s: float) -> None:
+    """The supervisor first, or it would start another router."""
+    if (state := load_state(folder)) and state.supervisor:
+        state.supervisor.end(drain_s + SERVER_GRACE_S)
+    if (state := load_state(folder)) and not state.router.end(drain_s):
+        raise LlmhelperError(f"The router (pid {state.router.pid}) has survived SIGKILL.")
+    forget_state(folder)

@@ -16,7 +16,7 @@ from llmhelper.builds.obtain import Supplier
 from llmhelper.builds.sizing import ask_sizes
 from llmhelper.digests import quick_checksum
 from llmhelper.engine.setup import CacheSetup
-from llmhelper.errors import BadInputError
+from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.files import locked
 from llmhelper.hardware.device import Device
 from llmhelper.home import Home
@@ -43,6 +43,7 @@ from llmhelper.server.environment import server_environment
 from llmhelper.server.keys import api_keys
 from llmhelper.server.named_keys import keys_file, read_named_keys
 from llmhelper.server.tls import server_context
+from llmhelper.sharing.access import StoreAccess, access_to
 from llmhelper.snapshots.identity import files_named_by, identify, self_test_key
 from llmhelper.snapshots.store import WRITES_VARIABLE, SnapshotStore, configured_limit
 from llmhelper.snapshots.verdicts import kept_verdict
@@ -70,6 +71,7 @@ class Inputs:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     models: tuple["Inputs", ...] = ()
     """One for each of the profile's `models`."""
+    shared: StoreAccess | None = None
 
 
 @dataclass(frozen=True)
@@ -119,13 +121,18 @@ def inputs_as_far_as_sound(home: Home, request: Request, problems: Problems) -> 
             server_context(written.tls)
     except BadInputError as error:
         problems.add(written.error("tls", error.message, error.remedy))
+    shared = None
+    try:
+        shared = access_to(written.shared_store) if written.shared_store else None
+    except LlmhelperError as error:
+        problems.add(written.error("shared_store", error.message, error.remedy))
 
     def inputs_of(profile: Profile) -> Inputs:
         bodies = []
         with problems.noted():
             bodies = warmup_bodies(profile)
         digests = contents_of([written.path, profile.path, *profile.warmup])
-        return Inputs(profile.model_copy(update=address), bodies, next(iter(keys), None), digests, keys)
+        return Inputs(profile.model_copy(update=address), bodies, next(iter(keys), None), digests, keys, shared=shared)
 
     if not (models := tuple(map(inputs_of, written.models))):
         return inputs_of(written)
@@ -249,6 +256,7 @@ def make_launch(
             store,
             _exchange_of(server, profile),
             configured_limit(WRITES_VARIABLE),
+            shared=inputs.shared,
         ),
         patience=Patience.from_environment(),
         profile=profile,

@@ -20,7 +20,7 @@ from llmhelper.supervisor.launch import Launch, PlannedModel, SetLaunch
 from llmhelper.supervisor.record import Request
 
 # A change of these needs no new llama-server.
-_NOT_THE_SERVERS = (SERVER_KEYS | {"idle", "defaults", "overrides"}) - {"api_key_file", "cache_sharing"}
+_NOT_THE_SERVERS = (SERVER_KEYS | {"idle", "defaults", "overrides"}) - {"api_key_file", "cache_sharing", "shared_store"}
 
 
 def supply_models(home: Home, inputs: Inputs, progress: Progress) -> list[Supplies]:
@@ -98,7 +98,9 @@ def make_set_launch(
 
 
 def _fingerprint(launch: Launch) -> str:
-    profile, identity = launch.profile, launch.cache.identity
+    profile, identity, shared = launch.profile, launch.cache.identity, launch.cache.shared
     settings = {key: str(getattr(profile, key)) for key in Settings.model_fields if key not in _NOT_THE_SERVERS}
     files = [identity.self_test_key if identity else "", launch.cache.plan.command[0], str(launch.working_folder)]
-    return digest_of([settings, files, [asdict(each) for each in launch.bodies], launch.api_keys])
+    return digest_of(
+        [settings, files, [asdict(each) for each in launch.bodies], launch.api_keys, shared and shared.bucket_settings]
+    )

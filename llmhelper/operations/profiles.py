@@ -30,6 +30,7 @@ from llmhelper.profile.values import HubModel
 from llmhelper.progress import silent
 from llmhelper.server.environment import server_environment
 from llmhelper.supervisor.record import Request
+from llmhelper.units import KIB
 
 _TEMPLATE = """\
 version: {version}
@@ -112,6 +113,8 @@ def _settings_of(profile: Profile, keys: Iterable[str]) -> dict[str, Any]:
     settings = {key: getattr(profile, key) for key in keys}
     settings |= {"idle": f"{profile.idle:g}s"} if settings.get("idle") else {}
     settings |= {"tls": vars(profile.tls)} if settings.get("tls") else {}
+    if store := settings.get("shared_store"):
+        settings["shared_store"] = vars(store) | {"daily_limit": f"{max(1, store.daily_limit // KIB)}KiB"}
     return dict(json.loads(json.dumps(settings, default=str)))
 
 

@@ -1,4 +1,4 @@
-"""A systemd unit or a launchd agent around `start --foreground`."""
+"""A systemd unit or a launchd agent around `start --foreground`, or `pool start --foreground`."""
 
 import getpass
 import os
@@ -12,8 +12,11 @@ from pathlib import Path
 from llmhelper.errors import BadInputError, LlmhelperError
 from llmhelper.files import private_folder, replacing
 from llmhelper.hardware.tools import output_of
+from llmhelper.home import Home
 from llmhelper.operations.lifecycle import request_for
 from llmhelper.operations.prepare import read_inputs
+from llmhelper.pool.state import load_request, load_state
+from llmhelper.server.keys import KEY_VARIABLE
 from llmhelper.supervisor.client import ManagedServer
 
 # Set in a launchd agent. launchd starts again whatever exits with a failure, and cannot tell one from another.
@@ -22,13 +25,14 @@ _MARK = "Written by `llmhelper service install`."
 # A service has none of a shell's variables. Secrets are left out: a unit file is no place for them.
 _CARRIED = re.compile(
     r"LLMHELPER_(?!SUPERVISOR|API_KEY|UNDER_LAUNCHD)\w+|PATH|HF_HOME|HF_HUB_CACHE|XDG_(CONFIG|DATA|CACHE|STATE)_HOME"
+    r"|AWS_(ENDPOINT(_URL(_S3)?)?|(DEFAULT_)?REGION|PROFILE|SHARED_CREDENTIALS_FILE)"
 )
-# Time to let requests finish, and to save their slots.
-_STOP_TIMEOUT_S = 180
+# Time to let requests finish, to save their slots, and to upload those.
+_STOP_TIMEOUT_S = 300
 _UNIT = """\
 # {mark}
 [Unit]
-Description=llama-server {name}, kept warm by llmhelper
+Description={description}
 Wants=network-online.target
 After=network-online.target
 
@@ -62,40 +66,110 @@ class Service:
     next_steps: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class _Subject:
+    """A server or a pool."""
+
+    name: str
+    folder: Path
+    description: str
+    is_pool: bool = False
+
+
 def show_service(server: ManagedServer, profile: str | None, port: int | None, system: bool) -> Service:
     """The one that is installed, unless a profile or a port asks for another."""
-    service = _place(server, system)
-    if Path(service.path).is_file() and profile is None and port is None:
-        return replace(service, text=Path(service.path).read_text(encoding="utf-8", errors="replace"), installed=True)
-    return replace(service, text=_text(server, service, profile, port, system))
+    subject = _of_server(server)
+    installed = _installed(subject, system) if profile is None and port is None else None
+    return installed or _written(server.home, subject, _start_of(server, profile, port), system)
 
 
 def install_service(server: ManagedServer, profile: str | None, port: int | None, system: bool) -> Service:
     """It is enabled for the next boot or login, and not started."""
-    service = _place(server, system)
-    text, path = _text(server, service, profile, port, system), _ours(service)
-    if not system:  # a folder that root made would be closed to the service's user
-        private_folder(server.folder)
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", errors="surrogateescape")
-        scratch.chmod(0o644)
     steps = [f"llmhelper stop --name {server.name}"] if server.status().running else []
     if os.environ.get("LLAMA_API_KEY"):
         steps.insert(0, "# LLAMA_API_KEY does not reach the service. Give its profile an `api_key_file`.")
+    if os.environ.get("AWS_SECRET_ACCESS_KEY"):
+        steps.insert(0, "# AWS_SECRET_ACCESS_KEY does not reach the service. For a bucket, write ~/.aws/credentials.")
+    return _install(server.home, _of_server(server), _start_of(server, profile, port), system, steps)
+
+
+def remove_service(server: ManagedServer, system: bool) -> Service:
+    """A running service is stopped."""
+    return _remove(_of_server(server), system)
+
+
+def show_pool_service(home: Home, name: str, system: bool) -> Service:
+    subject = _of_pool(home, name)
+    return _installed(subject, system) or _written(home, subject, _pool_start_of(subject), system)
+
+
+def install_pool_service(home: Home, name: str, system: bool) -> Service:
+    """For the pool as it was last started."""
+    subject, state = _of_pool(home, name), load_state(home.pool(name))
+    steps = [f"llmhelper pool stop --name {name}"] if state and state.is_running else []
+    if os.environ.get(KEY_VARIABLE) and "--api-key-file" not in _pool_start_of(subject):
+        steps.insert(0, f"# {KEY_VARIABLE} does not reach the service. Start the pool with `--api-key-file` first.")
+    return _install(home, subject, _pool_start_of(subject), system, steps)
+
+
+def remove_pool_service(home: Home, name: str, system: bool) -> Service:
+    return _remove(_of_pool(home, name), system)
+
+
+def _of_server(server: ManagedServer) -> _Subject:
+    return _Subject(server.name, server.folder, f"llama-server {server.name}, kept warm by llmhelper")
+
+
+def _of_pool(home: Home, name: str) -> _Subject:
+    return _Subject(name, home.pool(name), f"llmhelper's pool {name}", is_pool=True)
+
+
+def _start_of(server: ManagedServer, profile: str | None, port: int | None) -> list[str]:
+    record = server.record()
+    if profile is None and record:
+        profile, port = record.request.profile, port or record.request.port
+    request = request_for(server.home, profile, port)
+    read_inputs(server.home, request)
+    return ["start", request.profile, "--foreground", "--name", server.name, *(["--port", str(port)] if port else [])]
+
+
+def _pool_start_of(pool: _Subject) -> list[str]:
+    if not (request := load_request(pool.folder)):
+        raise LlmhelperError(f"The pool {pool.name!r} has never been started.", "Run `llmhelper pool start` first.")
+    options = {"--name": pool.name, "--host": request.host, "--port": request.port}
+    options |= {"--metrics-port": request.metrics_port or "", "--api-key-file": request.api_key_file or ""}
+    words = [str(word) for pair in options.items() if pair[1] for word in pair]
+    return ["pool", "start", *request.members, "--foreground", *words]
+
+
+def _installed(subject: _Subject, system: bool) -> Service | None:
+    service = _place(subject, system)
+    if not (path := Path(service.path)).is_file():
+        return None
+    return replace(service, text=path.read_text(encoding="utf-8", errors="replace"), installed=True)
+
+
+def _install(home: Home, subject: _Subject, arguments: list[str], system: bool, steps: list[str]) -> Service:
+    service = _written(home, subject, arguments, system)
+    path = _ours(service)
+    if not system:  # a folder that root made would be closed to the service's user
+        private_folder(subject.folder)
+    with replacing(path) as scratch:
+        scratch.write_text(service.text, encoding="utf-8", errors="surrogateescape")
+        scratch.chmod(0o644)
     if service.manager == "launchd":
         steps.append(shlex.join(["launchctl", "bootstrap", _domain(system), service.path]))
     else:
         steps += _run_or_leave(_systemctl(system, "daemon-reload"), _systemctl(system, "enable", service.label))
         steps.append(shlex.join(_systemctl(system, "start", service.label)))
         steps += [] if system else ["loginctl enable-linger  # to start it at boot, and keep it after logout"]
-    return replace(service, text=text, installed=True, next_steps=steps)
+    return replace(service, installed=True, next_steps=steps)
 
 
-def remove_service(server: ManagedServer, system: bool) -> Service:
-    """A running service is stopped."""
-    service = _place(server, system)
+def _remove(subject: _Subject, system: bool) -> Service:
+    service = _place(subject, system)
     if not _ours(service).is_file():
-        raise LlmhelperError(f"There is no {service.path}.", "Check `--name` and `--system`.")
+        raise LlmhelperError(f"There is no {service.path}.", "Check `--name`, `--pool` and `--system`.")
     if service.manager == "launchd":
         output_of("launchctl", "bootout", f"{_domain(system)}/{service.label}")  # it fails if none is loaded
         steps = []
@@ -107,14 +181,15 @@ def remove_service(server: ManagedServer, system: bool) -> Service:
     return replace(service, next_steps=steps)
 
 
-def _place(server: ManagedServer, system: bool) -> Service:
+def _place(subject: _Subject, system: bool) -> Service:
+    stem = "llmhelper_pool" if subject.is_pool else "llmhelper"  # so that no server's name comes to the same
     if sys.platform == "darwin":
         folder = Path("/Library/LaunchDaemons") if system else Path.home() / "Library/LaunchAgents"
-        return Service("launchd", f"llmhelper.{server.name}", str(folder / f"llmhelper.{server.name}.plist"))
+        return Service("launchd", f"{stem}.{subject.name}", str(folder / f"{stem}.{subject.name}.plist"))
     if sys.platform != "linux":
         raise LlmhelperError("There is no systemd or launchd here.", "Have a task run `llmhelper start --foreground`.")
     config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    label = f"llmhelper-{server.name}.service"
+    label = f"{stem}-{subject.name}.service"
     return Service("systemd", label, str((Path("/etc/systemd/system") if system else config / "systemd/user") / label))
 
 
@@ -125,34 +200,28 @@ def _ours(service: Service) -> Path:
     return path
 
 
-def _text(server: ManagedServer, service: Service, profile: str | None, port: int | None, system: bool) -> str:
-    record = server.record()
-    if profile is None and record:
-        profile, port = record.request.profile, port or record.request.port
-    request = request_for(server.home, profile, port)
-    read_inputs(server.home, request)
-    command = [sys.executable, "-P", "-m", "llmhelper", "start", request.profile, "--foreground", "--name", server.name]
-    command += ["--port", str(port)] if port else []
+def _written(home: Home, subject: _Subject, arguments: list[str], system: bool) -> Service:
+    """With the text that would run llmhelper with these arguments."""
+    service, command = _place(subject, system), [sys.executable, "-P", "-m", "llmhelper", *arguments]
     variables = {name: value for name, value in sorted(os.environ.items()) if _CARRIED.fullmatch(name)}
     if "LLMHELPER_HOME" in variables:
-        variables["LLMHELPER_HOME"] = str(server.home.state)
+        variables["LLMHELPER_HOME"] = str(home.state)
     user = (os.environ.get("SUDO_USER") or getpass.getuser()) if system else None
     if service.manager == "launchd":
-        return _agent(server, service, command, variables, user)
+        return replace(service, text=_agent(subject, service, command, variables, user))
     settings = [f"Environment={_quoted(f'{name}={value}')}" for name, value in variables.items()]
-    return _UNIT.format(
+    unit = _UNIT.format(
         mark=_MARK,
-        name=server.name,
+        description=subject.description,
         command=" ".join(_quoted(word.replace("$", "$$") if n else word) for n, word in enumerate(command)),
         settings="\n".join([*settings, *([f"User={user.replace('%', '%%')}"] if user else [])]),
         stop_timeout=_STOP_TIMEOUT_S,
         target="multi-user.target" if system else "default.target",
     )
+    return replace(service, text=unit)
 
 
-def _agent(
-    server: ManagedServer, service: Service, command: list[str], variables: dict[str, str], user: str | None
-) -> str:
+def _agent(subject: _Subject, service: Service, command: list[str], variables: dict[str, str], user: str | None) -> str:
     agent = {
         "Comment": _MARK,
         "Label": service.label,
@@ -167,7 +236,7 @@ def _agent(
     }
     try:
         return plistlib.dumps(
-            agent | ({"UserName": user} if user else {"StandardErrorPath": str(server.folder / "supervisor.log")})
+            agent | ({"UserName": user} if user else {"StandardErrorPath": str(subject.folder / "supervisor.log")})
         ).decode()
     except ValueError:
         raise BadInputError("A path holds a character that launchd cannot take.", "Rename it.") from None

@@ -23,6 +23,8 @@ _LLMHELPER_MIB, _GATEWAY_MIB = 64, 256
 SUPERVISOR_MIB = _LLMHELPER_MIB + _GATEWAY_MIB - 64
 # To save a chat that leaves its slot, it keeps the images of that slot's last two requests.
 _IMAGES_MIB = 64
+# Two fetches and an upload at once, each with a few blocks and their copies.
+_SHARING_MIB, _SHARED_BLOCKS = 128, 12
 _HEADROOM_FRACTION, _LEAST_HEADROOM_MIB, _MOST_HEADROOM_MIB = 0.1, 256, 16 * 1024
 # The server's code and heap; its tables for each token of the vocabulary; a GPU runtime's libraries.
 _SERVER_BYTES, _BYTES_PER_WORD, _GPU_RUNTIME_BYTES = 64 * MIB, 500, 512 * MIB
@@ -105,7 +107,9 @@ def _layout(profile: Profile, room: Room, demand: Demand, slots: int, checkpoint
     keeps_images = profile.gateway and demand.companions.projector_bytes > 0
     runtime += _GPU_RUNTIME_BYTES if any(offload.layers) else demand.footprint.widened_matrix_bytes
     # Each slot's restore holds one block at a time, and so does the file that is joined ahead.
-    gateway_mib = _GATEWAY_MIB + (slots + 1) * demand.footprint.token_bytes(False, BLOCK_TOKENS) // MIB
+    block_bytes = demand.footprint.token_bytes(False, BLOCK_TOKENS)
+    gateway_mib = _GATEWAY_MIB + (slots + 1) * block_bytes // MIB
+    gateway_mib += _SHARING_MIB + _SHARED_BLOCKS * block_bytes // MIB if profile.shared_store else 0
     parts = {
         "weights_mib": ceil_mib(in_host.weights),
         "kv_mib": ceil_mib(in_host.kv),

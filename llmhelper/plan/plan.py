@@ -162,12 +162,17 @@ def _stepped_down(plan: Plan, profile: Profile, obstacle: str | None) -> Plan:
         raise profile.error(
             "cache_sharing", f"keys cannot be kept apart here. {obstacle}", "Run a server for each key."
         )
+    unused = ["The shared store is not used."] if profile.shared_store else []
     return replace(
         plan.with_flag(flags.host_cache_flag(profile, plan.memory)),
         steered=False,
         copies_idle_slots=_copies_idle_slots(profile, plan.abilities, plan.split_kv, plan.memory),
         pins_safely=_pins_safely(plan.abilities, plan.memory),
-        warnings=(*plan.warnings, f"The gateway keeps no snapshots, and leaves the cache to the server. {obstacle}"),
+        warnings=(
+            *plan.warnings,
+            f"The gateway keeps no snapshots, and leaves the cache to the server. {obstacle}",
+            *unused,
+        ),
     )
 
 

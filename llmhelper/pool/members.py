@@ -1,8 +1,7 @@
 """The servers behind a pool, and what each has reused."""
 
 import contextlib
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 import httpx
@@ -11,8 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from llmhelper.errors import BadInputError
 from llmhelper.home import Home
 from llmhelper.server.address import checked_url, url_of
-from llmhelper.status import Status
-from llmhelper.supervisor.client import all_servers
+from llmhelper.supervisor.client import ManagedServer, all_servers
 
 _PATIENCE_S = 3
 
@@ -33,6 +31,8 @@ class MemberStatus:
     reused_tokens: int | None = None
     read_tokens: int | None = None
     slots: int | None = None
+    models: list[str] = field(default_factory=list)
+    drained: bool = False
 
 
 def member_from(written: str, home: Home, metrics_port: int | None) -> Member:
@@ -49,9 +49,8 @@ def member_from(written: str, home: Home, metrics_port: int | None) -> Member:
 
 def member_status(member: Member, home: Home) -> MemberStatus:
     """From its supervisor if it runs on this host, and otherwise from its metrics."""
-    statuses: list[Status] = [each.status() for each in all_servers(home)]
-    if local := next((each for each in statuses if each.url == member.url and each.running), None):
-        reuse = local.reuse
+    if server := local_server(member, home):
+        reuse = (local := server.status()).reuse
         return MemberStatus(
             member.url, local.state == "ready", local.warm, reuse.reused_tokens, reuse.read_tokens, local.slots
         )
@@ -69,18 +68,16 @@ def member_status(member: Member, home: Home) -> MemberStatus:
     )
 
 
-def common_model(members: list[Member]) -> str | None:
-    """The name that they all give their model, if they all answer and agree."""
-    try:
-        names = {str(json.loads(fetch(f"{each.url}/v1/models") or "{}")["data"][0]["id"]) for each in members}
-    except (LookupError, TypeError, ValueError):
-        return None
-    return names.pop() if len(names) == 1 else None
+def local_server(member: Member, home: Home) -> ManagedServer | None:
+    """The member's supervisor, if it is this home's."""
+    servers = (each for each in all_servers(home) if (record := each.record()) and record.status.url == member.url)
+    return next((each for each in servers if each.status().running), None)
 
 
-def fetch(url: str) -> str | None:
+def fetch(url: str, key: str | None = None) -> str | None:
     """None unless it answers with a success."""
     with contextlib.suppress(httpx.HTTPError):
-        verify = url.startswith("https:")
-        return httpx.get(url, timeout=_PATIENCE_S, trust_env=False, verify=verify).raise_for_status().text
+        headers, verify = {"Authorization": f"Bearer {key}"} if key else {}, url.startswith("https:")
+        reply = httpx.get(url, headers=headers, timeout=_PATIENCE_S, trust_env=False, verify=verify)
+        return reply.raise_for_status().text
     return None

@@ -1,17 +1,10 @@
 """smg's arguments. Its defaults suit servers with hundreds of slots, and listen on every address."""
 
-import secrets
-from collections.abc import Sequence
-
-from llmhelper.server.address import LOOPBACK, USUAL_MODEL
-
-# smg routes by a request's `model`, and llama-server names its model by a path. This name matches every member.
-ANY_MODEL = "unknown"
+from llmhelper.server.address import LOOPBACK
 
 
-def router_arguments(
-    urls: Sequence[str], host: str, port: int, metrics_port: int, slots: int, common_model: str | None
-) -> list[str]:
+def router_arguments(host: str, port: int, metrics_port: int, slots: int, admin_key: str) -> list[str]:
+    """It starts with no worker. The supervisor adds each, with its model's name."""
     settings = {
         "--host": host,
         "--port": port,
@@ -21,8 +14,8 @@ def router_arguments(
         "--balance-rel-threshold": 1.5,
         "--prometheus-host": LOOPBACK,
         "--prometheus-port": metrics_port,
-        # Otherwise any client could add a member of its own, and be sent the others' prompts. Nobody has this key.
-        "--control-plane-api-keys": f"llmhelper:llmhelper:admin:{secrets.token_hex(32)}",
+        # Otherwise any client could add a member of its own, and be sent the others' prompts.
+        "--control-plane-api-keys": f"llmhelper:llmhelper:admin:{admin_key}",
         # It would keep every /v1/responses conversation in memory.
         "--history-backend": "none",
         "--health-check-interval-secs": 2,
@@ -39,5 +32,4 @@ def router_arguments(
     }
     # llama-server reports no load to smg, and polling would keep a sleeping one awake.
     switches = ["--disable-load-monitoring", "--disable-worker-overload-protection", "--disable-tokenizer-autoload"]
-    aliases = {"--model-alias": f"{USUAL_MODEL}={common_model}"} if common_model not in (None, USUAL_MODEL) else {}
-    return [*(str(word) for pair in (settings | aliases).items() for word in pair), *switches, "--worker-urls", *urls]
+    return [*(str(word) for pair in settings.items() for word in pair), *switches]

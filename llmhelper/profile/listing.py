@@ -120,7 +120,9 @@ class _Listing:
         if not (profile := self._read(path)):
             return None
         for key in (
-            it for it in ("api_key_file", "cache_sharing", "tls") if it in profile.lines and it not in shared.lines
+            it
+            for it in ("api_key_file", "cache_sharing", "tls", "shared_store")
+            if it in profile.lines and it not in shared.lines
         ):
             self._problems.add(profile.error(key, "this would not hold here.", f"Set it in {section.path} too."))
         inherited = profile.idle if "idle" in profile.lines else shared.idle

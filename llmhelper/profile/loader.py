@@ -66,7 +66,7 @@ def _of_one_model(top: Section, problems: Problems, is_listed: bool) -> Profile 
         return profile
     if profile.max_loaded:
         problems.add(top.error("max_loaded", "this profile has one model.", "Remove the key, or write `models`."))
-    if asking := [key for key in (*_ON_DEMAND, "tls") if getattr(profile, key)]:
+    if asking := [key for key in (*_ON_DEMAND, "tls", "shared_store") if getattr(profile, key)]:
         if "gateway" in top.written and not profile.gateway:
             problems.add(top.error(asking[0], "only the gateway can do this.", "Remove `gateway: false`."))
         profile = profile.model_copy(update={"gateway": True})

@@ -13,7 +13,7 @@ from llmhelper.profile import values
 from llmhelper.profile.arguments import has_flag, value_of
 from llmhelper.profile.names import ModelName, find_name
 from llmhelper.profile.target import AUTO, Target
-from llmhelper.profile.values import HubModel, MemoryShare, TlsFiles, Written
+from llmhelper.profile.values import HubModel, MemoryShare, SharedStore, TlsFiles, Written
 
 FORMAT_VERSION = 1
 KV_TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
@@ -29,6 +29,7 @@ SERVER_KEYS = frozenset(
         "cache_sharing",
         "max_loaded",
         "tls",
+        "shared_store",
     ]
 )
 """Those that concern all of a profile's models."""
@@ -85,6 +86,7 @@ class Settings(BaseModel):
     defaults: Annotated[dict[str, Any], BeforeValidator(values.request_keys)] = {}
     overrides: Annotated[dict[str, Any], BeforeValidator(values.request_keys)] = {}
     tls: Annotated[TlsFiles | None, _relative(values.tls)] = None
+    shared_store: Annotated[SharedStore | None, _relative(values.shared_store)] = None
 
 
 @dataclass(frozen=True)

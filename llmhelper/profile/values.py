@@ -13,7 +13,7 @@ from typing import Any
 from llmhelper.profile.arguments import is_flag, parse_arguments, refusal
 from llmhelper.profile.names import LONGEST_NAME
 from llmhelper.profile.target import NAMES, Target, parse_target
-from llmhelper.units import MIB, parse_count, parse_duration, parse_size
+from llmhelper.units import GIB, MIB, parse_count, parse_duration, parse_size
 
 Written = str | list["Written"] | dict[str, "Written"]
 
@@ -21,6 +21,7 @@ _SWITCHES = dict.fromkeys(["true", "on", "yes", "y", "1"], True) | dict.fromkeys
     ["false", "off", "no", "n", "0"], False
 )
 _HUB_MODEL = re.compile(r"hf:\s*(?://)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<selector>.+))?", re.ASCII | re.I)
+_BUCKET = re.compile(r"s3://(?P<name>\w[\w.-]{1,254})(?P<prefix>(?:/\w[\w.=-]*)*)/*", re.ASCII | re.I)
 _HOST_NAME = re.compile(r"[a-z0-9]([a-z0-9-]{0,62})(\.[a-z0-9][a-z0-9-]{0,62})*", re.ASCII | re.I)
 
 
@@ -50,6 +51,18 @@ class TlsFiles:
     certificate: Path
     """With any intermediate certificates after it."""
     key: Path
+
+
+@dataclass(frozen=True)
+class SharedStore:
+    location: str
+    """An absolute path, or s3://BUCKET/PREFIX."""
+    upload: str = "all"
+    daily_limit: int = 100 * GIB
+
+    @property
+    def is_bucket(self) -> bool:
+        return self.location.startswith("s3://")
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str | None:
@@ -204,6 +217,35 @@ def tls(written: Written, folder: Path) -> TlsFiles:
     if not isinstance(written, dict) or written.keys() != {"certificate", "key"}:
         raise ValueError("this needs two files. Write `tls: {certificate: fullchain.pem, key: privkey.pem}`.")
     return TlsFiles(path(written["certificate"], folder), path(written["key"], folder))
+
+
+def shared_store(written: Written, folder: Path) -> SharedStore | None:
+    if not isinstance(written, dict):
+        is_off = text(written).lower() == "none" or _SWITCHES.get(text(written).lower()) is False
+        return None if is_off else SharedStore(_store_location(written, folder))
+    if "location" not in written or written.keys() - {"location", "upload", "daily_limit"}:
+        raise ValueError(
+            "this needs a `location`, and takes `upload` and `daily_limit`. "
+            "Write `shared_store: {location: s3://bucket/team, upload: prefixes}`."
+        )
+    upload, limit = text(written.get("upload", "all")).lower(), written.get("daily_limit")
+    upload = {True: "all", False: "none", None: upload}[_SWITCHES.get(upload)]
+    if not (size := parse_size(text(limit)) if limit is not None else SharedStore.daily_limit):
+        raise ValueError(f"{limit!r:.60} is not a daily limit. Write a size with its unit, such as 100GiB.")
+    return SharedStore(_store_location(written["location"], folder), choice("all", "prefixes", "none")(upload), size)
+
+
+def _store_location(written: Written, folder: Path) -> str:
+    """The disk is not asked, since a mount may hang."""
+    value = text(written)
+    if bucket := _BUCKET.fullmatch(value):
+        return f"s3://{bucket['name']}{bucket['prefix']}"
+    if _SWITCHES.get(value.lower()) or re.match(r"s3:|(?!file:///)[a-z][a-z0-9+.-]+://", value, re.I):
+        raise ValueError(  # it is not quoted, as it may hold a key
+            "this is neither a folder nor a bucket. Write a path, or s3://BUCKET/PREFIX, with any other endpoint in "
+            "AWS_ENDPOINT_URL and the keys in their own variables."
+        )
+    return os.path.normpath(folder / os.path.expanduser(value.removeprefix("file://")))  # noqa: PTH111
 
 
 def program(written: Written, folder: Path) -> Path:

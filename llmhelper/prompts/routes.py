@@ -6,6 +6,7 @@ from llmhelper.prompts.dialects import DIALECTS, Dialect
 
 _DIALECTS = {route: each for each in DIALECTS.values() for route in (each.route, each.route.removeprefix("/v1"))}
 del _DIALECTS["/messages"]
+HANDOVER_ROUTE = "/llmhelper/handover"
 COMPLETIONS = ("/completion", "/completions", "/v1/completions")
 BATCHES = re.compile(r"(/v1)?/(embeddings?|rerank(ing)?)")
 UPLOADS = re.compile(r"(/v1)?/audio/transcriptions")

@@ -145,12 +145,13 @@ class ServerApi:
         self, prompt: Sequence[int] | MediaPrompt, slot: int, count: int, options: Json | None = None
     ) -> tuple[Usage, dict[int, float]]:
         """The log-probabilities of the likeliest tokens to follow a prompt, the highest first."""
-        reply = self.post(
-            "/completion", _completion(prompt, slot, {"n_predict": 1, "n_probs": count} | (options or {}))
-        )
+        body = _completion(prompt, slot, {"n_predict": 1, "n_probs": count} | (options or {}))
+        with self._own.sending(OwnRequest(None if isinstance(prompt, MediaPrompt) else len(prompt), slot)) as own:
+            reply = self.post("/completion", body)
+            own.usage = usage = _usage_in(reply)
         try:
             likeliest = reply["completion_probabilities"][0]["top_logprobs"]
-            return _usage_in(reply), {each["id"]: float(each["logprob"]) for each in likeliest}
+            return usage, {each["id"]: float(each["logprob"]) for each in likeliest}
         except (LookupError, TypeError):  # a number that is none comes as null
             raise RefusedError(200, "its reply has no log-probabilities") from None
 

@@ -7,7 +7,7 @@ from llmhelper.profile.schema import Profile
 # These would change the server behind the profile's back, or are none of its business.
 _DROPPED = (
     *("LLAMA_ARG_", "LLAMA_LOG_", "LLAMA_SERVER_SLOTS_DEBUG"),
-    *("AIP_MODE", "GITHUB_TOKEN", "GH_TOKEN", "NOTIFY_SOCKET"),
+    *("AIP_MODE", "GITHUB_TOKEN", "GH_TOKEN", "NOTIFY_SOCKET", "AWS_"),
 )
 
 

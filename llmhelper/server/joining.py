@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from llmhelper.server.memories import Plane, stream_heading
-from llmhelper.server.slot_file import unpack_head
+from llmhelper.server.slot_file import Head, unpack_head
 from llmhelper.server.splitting import Recipe, Section
 from llmhelper.units import MIB
 
@@ -25,8 +25,7 @@ def join(target: Path, read_state: Read, block: Callable[[int], Bytes], streams:
 
     `block` gives a block by its number. With `wanted`, only that many tokens are joined, if the layout allows.
     """
-    (size,) = struct.unpack("=I", read_state(4))
-    recipe = Recipe.unpacked(bytes(read_state(size)))
+    recipe = _read_recipe(read_state)
     head, sections = bytes(read_state(recipe.head_bytes)), recipe.sections
     if wanted and all(each.is_in_blocks for each in sections):
         whole = unpack_head(head)
@@ -47,6 +46,17 @@ def join(target: Path, read_state: Read, block: Callable[[int], Bytes], streams:
             for region in own:
                 writer.fill(region, read_state, recipe.cells_in_state(section))
         writer.transpose()
+
+
+def read_outline(read_state: Read) -> tuple[Recipe, Head]:
+    """What a state begins with."""
+    recipe = _read_recipe(read_state)
+    return recipe, unpack_head(bytes(read_state(recipe.head_bytes)))
+
+
+def _read_recipe(read_state: Read) -> Recipe:
+    (size,) = struct.unpack("=I", read_state(4))
+    return Recipe.unpacked(bytes(read_state(size)))
 
 
 def reader_of(content: Bytes) -> Read:

@@ -63,6 +63,11 @@ class Recipe:
         )
         return cls(block_tokens, blocks, head_bytes, sections)
 
+    @property
+    def layout(self) -> bytes:
+        """The same for two files whose blocks can stand for each other."""
+        return repr([each.planes for each in self.sections if each.is_in_blocks]).encode()
+
     def cells_in_state(self, section: Section) -> int:
         return section.cells - section.is_in_blocks * self.blocks * self.block_tokens
 
@@ -102,8 +107,7 @@ class SplitFile:
 
     @property
     def layout(self) -> bytes:
-        """The same for two files whose blocks can stand for each other."""
-        return repr([each.planes for each in self.recipe.sections if each.is_in_blocks]).encode()
+        return self.recipe.layout
 
     @property
     def block_bytes(self) -> int:

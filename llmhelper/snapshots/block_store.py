@@ -128,6 +128,9 @@ class BlockStore:
         """A damaged block is deleted, so that the next snapshot to have it writes it again."""
         self._delete_blocks(filter(None, [damage.block]))
 
+    def has_block(self, name: str) -> bool:
+        return (self._blocks / name).is_file()
+
     def state_file(self, record: Record) -> Path:
         return self._states / record.key
 

@@ -1,4 +1,4 @@
-"""The bytes that the gateways of one home may add to the store in a day, to spare the disk."""
+"""The bytes that the gateways of one home have added today: to their own store, or to the shared one."""
 
 import contextlib
 from datetime import date
@@ -10,8 +10,8 @@ _VERSION = 1
 
 
 class WriteBudget:
-    def __init__(self, folder: Path) -> None:
-        self._file = folder / "written.json"
+    def __init__(self, folder: Path, name: str = "written") -> None:
+        self._file = folder / f"{name}.json"
 
     def used(self) -> int:
         record = read_json(self._file) or {}

@@ -15,7 +15,7 @@ from llmhelper.plan.plan import Plan
 from llmhelper.profile.schema import Profile
 from llmhelper.progress import Progress, silent
 from llmhelper.shortage import with_descriptors
-from llmhelper.snapshots.neutral_flags import shaping_arguments, shaping_variables
+from llmhelper.snapshots.neutral_flags import PLACING, shaping_arguments, shaping_variables
 
 # Inherited variables that reach the arithmetic. The profile's own `env` counts whole.
 _SHAPING_VARIABLES = ("GGML_", "LLAMA_", "CUDA_", "HIP_", "HSA_", "ROCR_", "ONEAPI_", "LD_PRELOAD")
@@ -36,6 +36,8 @@ class Identity:
     self_test_key: str = ""
     portable_digest: str = ""
     """Without the number of slots and their context, for a server whose files can be made to fit any."""
+    shared_digest: str = ""
+    """The same on any machine: it has no path, and nothing of the hardware."""
 
     def touched_files(self) -> list[Path]:
         return [path for path, recorded in self.stamps.items() if stamp_if_any(path) != recorded]
@@ -60,12 +62,13 @@ def files_named_by(profile: Profile) -> list[Path]:
     """Adapters, control vectors, projectors, draft models: any file that the server's configuration mentions."""
     variables = [value for name, value in profile.env.items() if not name.endswith("_LOG_FILE")]
     words = [*_read_by_server(profile.own_args), *variables, *_read_by_server(profile.implied.by_files)]
-    found: list[Path] = []
-    for name in _possible_names(words):
-        with contextlib.suppress(OSError):  # most words are no file name, and some are too long for one
-            path = profile.path.resolve().parent / name
-            found += [shard for shard in shards_of(path) if shard.is_file()]
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(file for name in _possible_names(words) for file in _files_called(name, profile)))
+
+
+def _files_called(name: str, profile: Profile) -> list[Path]:
+    with contextlib.suppress(OSError):  # most words are no file name, and some are too long for one
+        return [shard for shard in shards_of(profile.path.resolve().parent / name) if shard.is_file()]
+    return []
 
 
 def _read_by_server(arguments: Sequence[str]) -> list[str]:
@@ -102,7 +105,30 @@ def identify(
         released_digest=digest_of(_shaping(profile, build, model, checksums, as_released=True) | size),
         self_test_key=self_test_key(profile, build, model, plan.context, plan.footprint.swa_full, checksums),
         portable_digest=digest_of(shaping | {"kv": [profile.kv_type, has_long_rope]}),
+        shared_digest=digest_of([_anywhere(profile, build, model, checksums), profile.kv_type, has_long_rope]),
     )
+
+
+def _anywhere(profile: Profile, build: Build, model: Model, checksums: Mapping[Path, str]) -> dict[str, object]:
+    """What is left out can only change the arithmetic, which the self-test measures."""
+
+    def by_content(word: str) -> str:
+        for name in sorted(_possible_names([word]), key=len, reverse=True):
+            if shards := [each for each in _files_called(name, profile) if each in checksums]:
+                word = word.replace(name, "+".join(checksums[each] for each in shards))
+        return word
+
+    variables = {
+        name: value
+        for name, value in (build.environment | profile.env).items()
+        if name.startswith("LLAMA_") and name != "LLAMA_CACHE" and not build.flags_set_by(name)
+    }
+    return {
+        "weights": [checksums[path] for path in model.files],
+        "build": build.number or sorted(build.flags),
+        "args": list(map(by_content, shaping_arguments(profile.all_args, PLACING))),
+        "env": variables,
+    }
 
 
 def self_test_key(

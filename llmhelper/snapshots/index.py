@@ -46,7 +46,7 @@ class Delete:
 class SnapshotIndex:
     def __init__(self, identity: str, key_prefix: str, limits: Limits, can_cut_back: bool) -> None:
         """With `can_cut_back`, a snapshot serves every prefix of itself."""
-        self._identity, self._key_prefix, self.limits, self._can_cut_back = identity, key_prefix, limits, can_cut_back
+        self._identity, self._key_prefix, self.limits, self.can_cut_back = identity, key_prefix, limits, can_cut_back
         self._table, self._held = PrefixTable(), {tier: Holdings() for tier in Tier}
         self.version = self.written_today = 0
         self.removed: list[Snapshot] = []
@@ -92,7 +92,7 @@ class SnapshotIndex:
 
     def is_worth_writing(self, snapshot: Snapshot, now: float) -> bool:
         """Whether a snapshot that must leave memory goes to disk. Of a chat, the last two do."""
-        is_live = snapshot.successors < 2 - self._can_cut_back and now - snapshot.used_at < _WORTH_WRITING_S
+        is_live = snapshot.successors < 2 - self.can_cut_back and now - snapshot.used_at < _WORTH_WRITING_S
         return (is_live or not snapshot.is_of_a_chat) and self._fits(snapshot, Tier.DISK)
 
     def load(self, snapshots: Iterable[Snapshot]) -> None:
@@ -115,6 +115,7 @@ class SnapshotIndex:
         for other, shared in self._table.shared_with(snapshot.tokens):
             if other.key == snapshot.key:
                 snapshot.hits, snapshot.kind = other.hits, snapshot.kind if other.is_of_a_chat else other.kind
+                snapshot.is_opening |= other.is_opening
                 self.remove(other)
             elif shared == other.length:
                 other.successors += _succeeds(snapshot, other)
@@ -144,7 +145,7 @@ class SnapshotIndex:
         moved.tier = move.tier
         self._held[moved.tier].add(moved)
         # Only now do the turns that it serves as well go, so that their blocks need not be stored again.
-        for other, shared in self._table.shared_with(moved.tokens) if self._can_cut_back else ():
+        for other, shared in self._table.shared_with(moved.tokens) if self.can_cut_back else ():
             is_earlier = shared == other.length < moved.length and _succeeds(moved, other)
             if is_earlier and other.tier.value <= moved.tier.value and moved in self.snapshots:
                 self.remove(other)

@@ -35,6 +35,9 @@ class MemoryTier:
     def __contains__(self, record: Record) -> bool:
         return record in self._states
 
+    def has_block(self, name: str) -> bool:
+        return name in self._blocks
+
     def check_in(self, record: Record, source: Source) -> bool:
         """Copy the parts that it lacks. Returns False if there is no room."""
         if not self._has_room_for(record):

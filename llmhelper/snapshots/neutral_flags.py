@@ -29,13 +29,23 @@ _SERVING = """
     --media-path --sleep-idle-seconds -sps --slot-prompt-similarity --warmup --prio --poll
 """
 _NEUTRAL = frozenset(f"{_SAMPLING} {_TEMPLATES} {_NAMES_AND_LOGGING} {_SERVING}".split())
+# These say where and in what batches the same sums are done. They differ from one machine to the next.
+_PLACING = """
+    -t --threads -tb --threads-batch -C --cpu-mask -Cr --cpu-range --cpu-strict -Cb --cpu-mask-batch -Crb
+    --cpu-range-batch --cpu-strict-batch --prio-batch --poll-batch --numa -b --batch-size -ub --ubatch-size -dev
+    --device -ngl --gpu-layers --n-gpu-layers -sm --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor
+    -cmoe --cpu-moe -ncmoe --n-cpu-moe -ncffn --n-cpu-ffn --rpc -fit --fit -fitt --fit-target -fitc --fit-ctx
+    --op-offload -kvo -nkvo --kv-offload --host --repack -nr --mmap --mlock -dio -ndio --direct-io -lm --load-mode -lzm
+    --lazy-mode --check-tensors --mmproj-offload -mmdev --mmproj-device
+"""
+PLACING = frozenset(_PLACING.split())
 
 
-def shaping_arguments(words: Sequence[str]) -> tuple[str, ...]:
-    """The arguments without the neutral flags and their values."""
+def shaping_arguments(words: Sequence[str], others: frozenset[str] = frozenset()) -> tuple[str, ...]:
+    """The arguments without the neutral flags, and any `others`, and their values."""
     kept, is_dropped = [], False
     for word in words:
-        is_dropped = _is_neutral(word) if is_flag(word) else is_dropped
+        is_dropped = _is_neutral(word, _NEUTRAL | others) if is_flag(word) else is_dropped
         kept += [] if is_dropped else [word]
     return tuple(kept)
 
@@ -45,5 +55,5 @@ def shaping_variables(variables: Mapping[str, str], build: Build) -> dict[str, s
     return {name: value for name, value in variables.items() if not any(map(_is_neutral, build.flags_set_by(name)))}
 
 
-def _is_neutral(flag: str) -> bool:
-    return flag.replace("--no-", "--", 1) in _NEUTRAL
+def _is_neutral(flag: str, neutral: frozenset[str] = _NEUTRAL) -> bool:
+    return flag.replace("--no-", "--", 1) in neutral

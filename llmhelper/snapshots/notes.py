@@ -19,27 +19,35 @@ _VERSION, _VERSION_BESIDE_WHOLE_FILES = 2, 1
 _FACTS = ("key", "tenant", "length", "used_at", "size", "hits", "block_bytes", "checksum")
 
 
-def write_note(path: Path, snapshot: Snapshot) -> None:
-    facts = {name: getattr(snapshot, name) for name in _FACTS} | {"kind": _stored_kind(snapshot)}
+def packed_note(snapshot: Snapshot) -> bytes:
+    facts = {name: getattr(snapshot, name) for name in (*_FACTS, "is_opening")} | {"kind": _stored_kind(snapshot)}
     parts = {"blocks": snapshot.blocks, "tokens": xxhash.xxh3_128_hexdigest(snapshot.tokens.packed)}
     text = json.dumps({"version": _VERSION} | facts | parts).encode()
+    return b"%s %s\n%s" % (xxhash.xxh3_128_hexdigest(text).encode(), text, snapshot.tokens.packed)
+
+
+def unpacked_note(content: bytes, key: str) -> Snapshot | None:
+    """None if the note is damaged, or is another key's."""
+    line, _, packed = content.partition(b"\n")
+    if not (document := _checked(line, key)) or document["tokens"] != xxhash.xxh3_128_hexdigest(packed):
+        return None
+    return Snapshot(**_facts_in(document), tokens=TokenSequence(packed), tier=Tier.DISK)
+
+
+def write_note(path: Path, snapshot: Snapshot) -> None:
     with replacing(path, durable=False) as scratch:
-        scratch.write_bytes(b"%s %s\n%s" % (xxhash.xxh3_128_hexdigest(text).encode(), text, snapshot.tokens.packed))
+        scratch.write_bytes(packed_note(snapshot))
 
 
 def read_record(path: Path) -> Record | None:
     """None if the note is damaged. Its tokens are not read."""
     with path.open("rb") as file:
-        document = _checked(file.readline(), path)
+        document = _checked(file.readline(), path.name)
     return Record(**_facts_in(document)) if document else None
 
 
 def read_snapshot(path: Path) -> Snapshot | None:
-    with path.open("rb") as file:
-        document, packed = _checked(file.readline(), path), file.read()
-    if not document or document["tokens"] != xxhash.xxh3_128_hexdigest(packed):
-        return None
-    return Snapshot(**_facts_in(document), tokens=TokenSequence(packed), tier=Tier.DISK)
+    return unpacked_note(path.read_bytes(), path.name)
 
 
 def whole_file_note(snapshot: Snapshot) -> dict[str, Any]:
@@ -66,13 +74,14 @@ def _stored_kind(snapshot: Snapshot) -> Kind:
     return "prefix" if snapshot.kind == "warm" else snapshot.kind
 
 
-def _checked(line: bytes, path: Path) -> dict[str, Any] | None:
+def _checked(line: bytes, key: str) -> dict[str, Any] | None:
     checksum, _, text = line.removesuffix(b"\n").partition(b" ")
     if checksum != xxhash.xxh3_128_hexdigest(text).encode():
         return None
     document: dict[str, Any] = json.loads(text)
-    return document if (document["version"], document["key"]) == (_VERSION, path.name) else None
+    return document if (document["version"], document["key"]) == (_VERSION, key) else None
 
 
 def _facts_in(document: dict[str, Any]) -> dict[str, Any]:
-    return {name: document[name] for name in (*_FACTS, "kind")} | {"blocks": tuple(map(sys.intern, document["blocks"]))}
+    derived = {"blocks": tuple(map(sys.intern, document["blocks"])), "is_opening": document.get("is_opening", False)}
+    return {name: document[name] for name in (*_FACTS, "kind")} | derived

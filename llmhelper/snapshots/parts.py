@@ -50,6 +50,22 @@ def sealed(name: str, chunks: Iterable[Bytes]) -> Iterator[Bytes]:
     yield digest.digest()
 
 
+def unsealed(name: str, content: Bytes) -> Bytes:
+    """A block's rows. Raises DamagedError."""
+    rows, seal = sealed(name, [memoryview(content)[:-SEAL_BYTES]])
+    if seal != bytes(content[-SEAL_BYTES:]):
+        raise DamagedError(name)
+    return rows
+
+
+def check_state(record: Record, read: Read) -> None:
+    digest = xxhash.xxh3_128()
+    for chunk in chunks_of(read):
+        digest.update(chunk)
+    if digest.hexdigest() != record.checksum:
+        raise DamagedError
+
+
 def noting_checksum(record: Record, chunks: Iterable[Bytes]) -> Iterator[Bytes]:
     digest = xxhash.xxh3_128()
     for chunk in chunks:
@@ -68,18 +84,11 @@ def assemble(record: Record, holder: Holder, target: Path, streams: int, wanted:
 
     def block(number: int) -> Bytes:
         last_block.close()
-        content = memoryview(last_block.enter_context(holder.reading_block(record, name := record.blocks[number])))
-        rows, seal = sealed(name, [content[:-SEAL_BYTES]])
-        if seal != bytes(content[-SEAL_BYTES:]):
-            raise DamagedError(name)
-        return rows
+        name = record.blocks[number]
+        return unsealed(name, last_block.enter_context(holder.reading_block(record, name)))
 
     with holder.reading_state(record) as from_start, ExitStack() as last_block:
-        digest = xxhash.xxh3_128()
-        for chunk in chunks_of(from_start()):
-            digest.update(chunk)
-        if digest.hexdigest() != record.checksum:
-            raise DamagedError
+        check_state(record, from_start())
         if record.block_bytes:
             join(target, from_start(), block, streams, wanted)
         else:

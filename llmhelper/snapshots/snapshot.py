@@ -52,6 +52,8 @@ class Record:
     """Of its state, once that is stored."""
     successors: int = 0
     """The later snapshots of the same chat. With any, it serves only an edit or a fork."""
+    is_opening: bool = False
+    """It is known to end before any user's message."""
 
     @property
     def is_of_a_chat(self) -> bool:

@@ -1,11 +1,12 @@
 """Where a gateway's snapshots lie: in the exchange folder, in memory and on disk. The index says what goes where."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from llmhelper.digests import checksum
 from llmhelper.files import link_or_copy
+from llmhelper.server.joining import Bytes, Read
 from llmhelper.shortage import warning_only
 from llmhelper.snapshots.block_store import Catalog
 from llmhelper.snapshots.budget import WriteBudget
@@ -13,7 +14,7 @@ from llmhelper.snapshots.eviction import rank, victims
 from llmhelper.snapshots.exchanged import ExchangedFile
 from llmhelper.snapshots.index import Move
 from llmhelper.snapshots.memory import MemoryTier
-from llmhelper.snapshots.parts import DamagedError, assemble
+from llmhelper.snapshots.parts import DamagedError, assemble, check_state, unsealed
 from llmhelper.snapshots.snapshot import Makeup, Record, Snapshot, Tier
 from llmhelper.snapshots.spent import SpentFiles
 from llmhelper.snapshots.store import SnapshotStore, gateway_prefix
@@ -73,6 +74,27 @@ class Tiers:
             assemble(snapshot, self.memory, target, self._transfer.streams, wanted)
             return True
         return self._check_out_of_disk(snapshot, target, wanted)
+
+    def has_block(self, name: str) -> bool:
+        return self.memory.has_block(name) or self._disk.has_block(name)
+
+    def rows_of(self, record: Record, name: str) -> Bytes:
+        """One block's, from either tier. Raises DamagedError."""
+        with contextlib.suppress(DamagedError), self.memory.reading_block(record, name) as content:
+            return unsealed(name, bytes(content))
+        with self._disk.reading_block(record, name) as content:
+            return unsealed(name, content)
+
+    @contextlib.contextmanager
+    def reading_state(self, snapshot: Snapshot) -> Iterator[Callable[[], Read]]:
+        """From either tier, and checked. Raises DamagedError."""
+        with contextlib.ExitStack() as reading:
+            try:
+                from_start = reading.enter_context(self.memory.reading_state(snapshot))
+            except DamagedError:
+                from_start = reading.enter_context(self._disk.reading_state(snapshot))
+            check_state(snapshot, from_start())
+            yield from_start
 
     def move(self, move: Move, now: float) -> tuple[bool, list[Snapshot]]:
         """Returns whether the snapshot has moved, and those that were evicted for it."""

@@ -8,7 +8,7 @@ from llmhelper.shortage import warning_only
 from llmhelper.status import SelfTest
 
 # Raise it when the test comes to measure something more, and every server is tested again.
-_VERSION = 2
+_VERSION = 3
 
 
 def kept_verdict(memos: Path, key: str) -> SelfTest | None:

@@ -32,6 +32,7 @@ def ended(status: Status, failure: LlmhelperError | None = None) -> Status:
         try_command=None,
         load=None,
         gateway=None,
+        shared_store=None,
         alerts=[],
         models=[
             replace(each, state="unloaded", warm=False, pid=None, prefixes=[], activity=None, waiting_requests=0)

@@ -109,6 +109,22 @@ class CacheController(ABC):
     def tree(self) -> list[CachedPrefix]:
         return []
 
+    def share(self, direction: str, progress: Progress) -> dict[str, Any]:
+        """`cache push` or `pull`. Returns the snapshots and the bytes that have moved meanwhile."""
+        if not (sharing := self.manager and self.manager.sharing):
+            if self._cache.setup.shared:
+                raise LlmhelperError("This server keeps no snapshots.", "`llmhelper status` says why.")
+            raise LlmhelperError(
+                "This server has no shared store.", "Add `shared_store` to its profile, and restart it."
+            )
+        before = sharing.status()
+        (sharing.push if direction == "push" else sharing.pull)(progress)
+        after, moved = sharing.status(), "uploaded" if direction == "push" else "fetched"
+        counts = {
+            it: getattr(after, f"{moved}_{it}") - getattr(before, f"{moved}_{it}") for it in ("snapshots", "bytes")
+        }
+        return {"location": after.location, "snapshots": counts["snapshots"], "size_bytes": counts["bytes"]}
+
     def identity(self) -> dict[str, Any]:
         try:
             return {"identity": self._cache.snapshots_of_chats().identity}

@@ -64,6 +64,7 @@ class Supervisor:
         finally:
             front.refuse("The server has stopped. See `llmhelper status`.")
             front.close()
+        front.sharers.wait_for_uploads(self._status_store.progress)
         _log.info("%s", headline_of(failure.message) if failure else "stopped")
         self._status_store.post(status=ended(self._status(), failure), control=None)
         return self._status_store.record.status
@@ -114,12 +115,14 @@ class Supervisor:
                 self._accept(unpacked(request["launch"]), request["drain_s"])
             case "record":
                 return {"recorded": {"body": self._services.front.record(request["timeout_s"])}}
+            case "hand_over":
+                return {"handover": self._services.front.handover()}
             case "overview":
                 overview = self._serving.overview(request.get("model"), request["span_s"], request["columns"])
                 return {"overview": asdict(overview)}
             case "tree":
                 return {"tree": list(map(asdict, self._serving.tree(request.get("model"))))}
-            case "warm" | "save" | "restore" | "identity" | "explain" | "compare":
+            case "warm" | "save" | "restore" | "identity" | "explain" | "compare" | "push" | "pull":
                 return self._serving.tend(request, progress) or asdict(self._status(request.get("model")))
         return asdict(self._status(request.get("model")))
 

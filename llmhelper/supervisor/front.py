@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from llmhelper.errors import LlmhelperError
 from llmhelper.profile.arguments import number_after, value_of
 from llmhelper.profile.schema import Profile
+from llmhelper.progress import Progress
 from llmhelper.server.death import Death
 from llmhelper.server.named_keys import LiveKeys
 from llmhelper.server.tls import LiveCertificate
@@ -16,6 +17,7 @@ from llmhelper.snapshots.loaded import LoadedWeights
 from llmhelper.snapshots.snapshot import Tier
 from llmhelper.status import GatewayStatus
 from llmhelper.supervisor.launch import AnyLaunch, Launch, SetLaunch
+from llmhelper.supervisor.sharers import Sharers
 from llmhelper.telemetry.ledger import Ledger
 from llmhelper.traffic import Used
 
@@ -43,6 +45,7 @@ class Front:
         self._recorder: StoryRecorder | None = None
         self._listener: Listener | None = None
         self._admission: Admission | None = None
+        self.sharers = Sharers()
         self._is_wanted = self._is_of_one_model = False
 
     def of_model(self, admission: "Admission") -> "Front":
@@ -80,7 +83,7 @@ class Front:
 
             self._recorder = StoryRecorder(self._folder)
             self._listener = Listener(self._recorder.add)
-            self._admission = self._listener.admission
+            self._admission, self._listener.proxy.hand_over = self._listener.admission, self.sharers.hand_over
         if admission := self._admission:
             admission.most_held, admission.hold_s = launch.patience.most_held, launch.patience.hold_s
             admission.context = launch.longest_prompt
@@ -138,12 +141,22 @@ class Front:
             from llmhelper.engine.managed.queueing import SlotQueue
             from llmhelper.gateway.admission import Backend
 
+            if manager and manager.sharing:
+                self.sharers.add(manager.sharing)
             origin = launch.url.removesuffix(launch.api_prefix)
             queue = SlotQueue(launch.cache.plan.slots) if self._is_wanted and manager is None else None
             backend = Backend(origin, launch.api_prefix, manager, read_speed=ledger.read_speed)
             self._set(
                 replace(backend, weights=weights, queue=queue, key=launch.api_key) if self._is_wanted else backend
             )
+
+    def handover(self) -> dict[str, int] | None:
+        return self._listener.handover() if self._listener and self._is_wanted else None
+
+    def hand_over_for_stop(self, drain_s: float, progress: Progress) -> None:
+        """Before the first refusal sends a chat to another machine. One model's unload sends none."""
+        if drain_s and not self._is_of_one_model:
+            self.sharers.hand_over_for_stop(drain_s, progress)
 
     def refuse(self, why: str) -> None:
         self._set(None, None if self._is_of_one_model else why)

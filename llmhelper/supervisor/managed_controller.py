@@ -62,12 +62,17 @@ class ManagedController(CacheController):
         shared_cells = 0 if plan.split_kv else plan.longest_prompt
         may_shift = has_flag(profile.all_args, "--context-shift")
         settings = Settings(plan.slots, per_key, plan.slot_similarity, sleep_after_s, shared_cells, may_shift)
+        settings = replace(settings, has_shared_store=cache.setup.shared is not None)
         manager = CacheManager(self._gateways_loop(), cache, cache.snapshots_of_chats(), self._ledger, settings)
         if self._earlier:
             manager.take_over(self._earlier)
         self._warmer, self._conversations = ManagedWarmer(cache, manager), ManagedConversations(cache, manager)
         self.manager, self._manager, self._earlier = manager, manager, None
+        if manager.sharing:
+            manager.sharing.start(progress)
         self.warm(self._launch.bodies, progress)
+        if manager.sharing:
+            manager.sharing.pull_for_start(progress)
         rereader = Rereader(cache, manager, self._launch.folder)
         self._update(rereading=rereader.reread(self._launch.patience.reread_s, progress))
         self._warmer.warm_clients_prefixes(rereader.read, progress)
@@ -127,6 +132,8 @@ class ManagedController(CacheController):
             self._publish(lapsed(self._warming, _LOST) if self._warmer.has_lost_some() else self._warming)
         if is_after_clients and not (log.asleep or self.is_ending):
             self._requests_at_look = requests
+            if self._manager.sharing:
+                self._manager.sharing.save_quiet_chats()
             if any(status.reason in (_LOST, NEW_DAY, RESCALED) for status in self._warming.statuses):
                 self.warm(self._warming.found.bodies, silent)
 

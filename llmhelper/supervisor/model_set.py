@@ -266,6 +266,8 @@ class ModelSetSupervisor:
 
     def _end_all(self) -> None:
         self._is_stopping = True
+        if not self._is_handed_over:
+            self._front.hand_over_for_stop(self._drain_s, self._status_store.progress)
         self._front.route_with(None, None if self._is_handed_over or not self.last_good else "The server is stopping.")
         event: _Event
         event = first = _Stop(self._drain_s)

@@ -92,6 +92,7 @@ class ModelSupervisor:
                 if self._is_handed_over:
                     self._front.hold()
                 else:
+                    self._front.hand_over_for_stop(event.drain_s, self._status_store.progress)
                     self._front.refuse("The server is stopping.")
                 self._run.retire(event.drain_s, lambda: self._stops > 1)
             finally:
@@ -316,6 +317,8 @@ class ModelSupervisor:
                     return controller.save(request["name"], progress)
                 case "restore":
                     return controller.restore(request["name"], progress)
+                case "push" | "pull":
+                    return {"moved": controller.share(request["do"], progress)}
                 case "identity":
                     return controller.identity()
                 case "compare":
@@ -344,6 +347,7 @@ class ModelSupervisor:
             load=run.load(),
             alerts=self._monitor.alerts.firing,
             read_tokens_per_second=run.ledger.read_speed(),
+            shared_store=manager.sharing.status() if (manager := run.controller.manager) and manager.sharing else None,
         )
 
     def overview(self, model: str | None, span_s: int, columns: int) -> Overview:

@@ -1,8 +1,6 @@
 """The supervisor's one record, shared between its threads and kept on disk."""
 
-import contextlib
 import os
-import socket
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +9,7 @@ from typing import Any
 from llmhelper.shortage import warning_only
 from llmhelper.status import Status
 from llmhelper.supervisor.record import Record
+from llmhelper.supervisor.systemd import notify
 
 
 class StatusStore:
@@ -52,12 +51,9 @@ class StatusStore:
 
     def _tell_systemd(self, status: Status) -> None:
         """A unit is ready only once it is warm, or has nothing to warm."""
-        address = os.environ.get("NOTIFY_SOCKET")
         is_ready = status.state == "ready" and not status.fell_short
         summary = "warm" if status.warm else "not warm" if status.fell_short else status.state
         message = f"STATUS={summary}" + ("\nREADY=1" if is_ready else "")
-        if address and message != self._told:
+        if message != self._told:
             self._told = message
-            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
-                channel.setblocking(False)
-                channel.sendto(message.encode(), "\0" + address[1:] if address.startswith("@") else address)
+            notify(message)

@@ -148,6 +148,11 @@ class _Metrics:
             yield self._gauge("cached", "What the gateway's snapshots are of.", kinds, "kind")
             stored = {("memory",): gateway.memory_bytes, ("disk",): gateway.disk_bytes}
             yield self._gauge("snapshot_bytes", "The gateway's snapshots.", stored, "place")
+        if shared := status.shared_store:
+            yield self._gauge("shared_store_up", "1 while the shared store answers.", shared.problem is None)
+            yield self._gauge("shared_store_waiting", "Snapshots that wait to be uploaded.", shared.waiting_snapshots)
+            moved = {("up",): shared.uploaded_bytes, ("down",): shared.fetched_bytes}
+            yield self._counter("shared_store_bytes", "Bytes sent and fetched.", moved, "direction")
         if memory := status.memory:
             yield self._gauge("memory_planned_bytes", "The plan's peak on the host.", memory.peak_host_mib * MIB)
             yield self._gauge("cache_limit_bytes", "The memory given to the cache.", memory.cache_ram_mib * MIB)

@@ -8,6 +8,7 @@ _SOURCES = {
     "slot": "its slot, where it still lay",
     "memory": "a snapshot in memory",
     "disk": "a snapshot on disk",
+    "shared": "a snapshot from the shared store",
     "server": "the server's own cache",
     None: "nothing was reused",
 }

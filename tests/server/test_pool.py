@@ -1,16 +1,25 @@
 """Two real servers behind smg."""
 
 import shutil
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 
 import psutil
 import pytest
 
-from tests.support.client import Client, free_port
-from tests.support.workload import ROUTES, in_dialect, small_chat
-from tests.support.workspace import Workspace
+from llmhelper.pool.state import load_state
+from llmhelper.server.process import ProcessId
+from tests.support.client import Client, Cost, distance, free_port
+from tests.support.models import KINDS
+from tests.support.namespaces import can_make_namespaces, own_network
+from tests.support.workload import ROUTES, in_dialect, prose, small_chat, with_turn
+from tests.support.workspace import Workspace, eventually
 
 pytest.importorskip("smg", reason="run `uv sync --all-extras`")
+
+AGAIN, thorough = 8, pytest.mark.thorough
 
 
 def chats_of(team):
@@ -37,7 +46,9 @@ def test_a_pool_keeps_prefixes_together_and_outlasts_a_member(workspace, model, 
     members = [Client(f"http://127.0.0.1:{each}", "sesame") for each in ports]
     try:
         second = elsewhere.json("start", elsewhere.profile(path, **settings))
-        started = workspace.json("pool", "start", "default", second["url"], "--port", port, "--metrics-port", metrics)
+        started = workspace.json(
+            "pool", "start", "default", second["url"], "--port", port, "--metrics-port", metrics, "--api-key-file", keys
+        )
         pool, asked = Client(started["url"], "sesame"), {"model": started["model"]}
         assert (started["model"] == "llmhelper") == (paths == "agree")
 
@@ -77,22 +88,144 @@ def test_a_pool_keeps_prefixes_together_and_outlasts_a_member(workspace, model, 
 
 @pytest.mark.parametrize(
     ("ended_by", "status"),
-    [("its death", 1), *(pytest.param(each, 0, marks=pytest.mark.thorough) for each in ("a signal", "pool stop"))],
+    [("its death", 1), *(pytest.param(each, 0, marks=thorough) for each in ("a signal", "pool stop"))],
 )
-def test_a_pool_in_the_foreground_fails_only_if_its_router_dies(workspace, model, ended_by, status):
+def test_a_pool_in_the_foreground_outlasts_its_router_and_fails_only_with_its_supervisor(
+    workspace, model, ended_by, status
+):
     workspace.run("start", workspace.profile(model("attention")))
 
     with workspace.spawn("pool", "start", "default", "--port", free_port(), "--foreground") as attached:
         try:
             assert "serves at" in attached.stdout.readline()
-            router = psutil.Process(workspace.json("pool", "status")["pid"])
-            {"its death": router.kill, "a signal": attached.terminate}.get(
+            started = workspace.json("pool", "status")
+            psutil.Process(started["pid"]).kill()
+            eventually(lambda: (state := load_state(workspace.home / "pools/default")).restarts and state.routed)
+            assert Client(started["url"]).ask(small_chat(scale=0.01) | {"model": "llmhelper"}).prompt
+            again = workspace.json("pool", "status")
+            assert (again["restarts"], again["pid"] != started["pid"], attached.poll()) == (1, True, None)
+            router, supervisor = (psutil.Process(again[each]) for each in ("pid", "supervisor_pid"))
+            {"its death": supervisor.kill, "a signal": attached.terminate}.get(
                 ended_by, lambda: workspace.run("pool", "stop")
             )()
             assert attached.wait(60) == status
         finally:
             attached.terminate()
     workspace.run("pool", "status", expect=3)
+    assert not ProcessId.of(router.pid).alive
+
+
+def converse(pool, seed, is_over, turns):
+    """Each turn follows the last at once. Even chats stream. It notes each turn's counts, and the last's prompt."""
+    chat, earlier = small_chat(question=prose(seed, 500), client=f"client {seed}", scale=0.02), 0
+    while not is_over.is_set():
+        body = chat | {"model": "llmhelper", "max_tokens": 8, "ignore_eos": True}
+        if seed % 2:
+            cost = pool.ask(body)
+        else:
+            usage = pool.stream(ROUTES["chat"], body | {"stream_options": {"include_usage": True}})[-1]["usage"]
+            cost = Cost(usage["prompt_tokens_details"]["cached_tokens"], usage["prompt_tokens"])
+        turns.append((seed, earlier, cost))
+        chat, earlier = with_turn(chat, "So.", prose(f"{seed}/{earlier}", 200)), cost.prompt
+
+
+@pytest.mark.parametrize(
+    ("kind", "way"),
+    [
+        pytest.param(*case, marks=pytest.mark.by_build(in_ci="b10012") if case == ("hybrid", "drain") else thorough)
+        for case in ((kind, way) for kind in KINDS for way in ("drain", "stop"))
+    ],
+)
+def test_a_member_leaves_under_load_and_its_chats_go_on_at_the_other(workspace, fleet, model, kind, way):
+    if not can_make_namespaces():
+        pytest.skip("it makes network namespaces, which takes root on Linux, and `ip`")
+    (keys := workspace.folder / "keys").write_text("sesame\n")
+    settings = {"memory": "1500MiB", "context": 8192, "slots": 2, "api_key_file": keys, "threads": 1}
+    machines, turns, is_over = [fleet(), fleet()], [], threading.Event()
+
+    def await_turns(count):
+        before = Counter(seed for seed, _, _ in turns)
+        eventually(lambda: any(each.done() for each in chats) or done_since(before) >= count, 120)
+
+    def done_since(before):
+        now = Counter(seed for seed, _, _ in turns)
+        return min(now[seed] - before[seed] for seed in range(4))
+
+    with own_network(machines[0]) as one, own_network(machines[1]) as other, ThreadPoolExecutor(4) as threads:
+        urls = [
+            each.json(
+                "start", each.profile(model(kind), host=host, shared_store=workspace.folder / "shared", **settings)
+            )["url"]
+            for each, host in zip(machines, (one, other), strict=True)
+        ]
+        pool = Client(
+            workspace.json("pool", "start", *urls, "--port", free_port(), "--api-key-file", keys)["url"], "sesame"
+        )
+        chats = [threads.submit(converse, pool, seed, is_over, turns) for seed in range(4)]
+        try:
+            await_turns(2)
+            leaving = max((0, 1), key=lambda number: machines[number].json("status")["reuse"]["requests"])
+            first_moved = len(turns)
+            if way == "drain":
+                drained = workspace.json("pool", "drain", urls[leaving])
+                assert (drained["members"][leaving]["drained"], drained["warnings"]) == (True, [])
+                served = machines[leaving].json("status")["reuse"]["requests"]
+            else:
+                machines[leaving].run("stop")
+            await_turns(2)
+        finally:
+            is_over.set()
+        for each in chats:
+            each.result()
+
+        assert machines[1 - leaving].json("status")["shared_store"]["fetched_snapshots"] > 0
+        assert [turn for turn in turns[first_moved:] if turn[2].reused < turn[1] - AGAIN] == []
+        if way == "drain":
+            assert machines[leaving].json("status")["reuse"]["requests"] == served
+            assert "No other member" in workspace.run("pool", "drain", urls[1 - leaving], expect=1).stderr
+            assert not workspace.json("pool", "resume", urls[leaving])["members"][leaving]["drained"]
+            assert load_state(workspace.home / "pools/default").routed == sorted(urls)
+
+
+@pytest.mark.by_build(in_ci="b11434")
+def test_a_pool_routes_by_its_members_model_names(workspace, fleet, model):
+    (keys := workspace.folder / "keys").write_text("sesame\n")
+    settings, several = {"memory": "1500MiB", "context": 1024, "slots": 1, "api_key_file": keys}, fleet()
+    weights = {"coder": model("attention"), "small": model("attention", 1), "tiny": model("attention", 2)}
+    workspace.run("start", workspace.profile(weights["coder"], args="--alias coder", **settings))
+    models = {name: {"model": weights[name]} for name in ("small", "tiny")}
+    url = several.json("start", several.write("several.yaml", several.defaults | settings | {"models": models}))["url"]
+
+    started = workspace.json("pool", "start", "default", url, "--port", free_port(), "--api-key-file", keys)
+
+    assert (started["model"], started["models"]) == ("coder", list(weights))
+    assert "coder or small or tiny" in workspace.run("pool", "status").stdout
+    pool, hello = Client(started["url"], "sesame"), {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    assert {each["id"] for each in pool.get("/v1/models").json()["data"]} == set(weights)
+    for name, member in (("coder", workspace), ("small", several), ("tiny", several)):
+        own = member.client("sesame").log_probabilities(hello | {"model": name})[0]
+        assert all(distance(own, pool.log_probabilities(hello | {"model": name}, 20)[0]) < 0.02 for _ in range(3))
+    assert pool.http.post(ROUTES["chat"], json=hello | {"model": "other"}).status_code == 404
+
+
+@thorough
+def test_a_pool_follows_a_member_that_comes_late_or_changes_and_drains_one_without_a_store(workspace, fleet, model):
+    late, settings = fleet(), {"memory": "1200MiB", "context": 1024, "slots": 1, "args": "--alias coder"}
+    workspace.run("start", workspace.profile(model("attention"), gateway=True, **settings))
+    url = f"http://127.0.0.1:{late.port}"
+    pool = Client(workspace.json("pool", "start", "default", url, "--port", free_port())["url"])
+
+    late.run("start", late.profile(model("attention"), **settings))
+    eventually(lambda: len(load_state(workspace.home / "pools/default").routed) == 2)
+    for member in ("default", url):
+        assert "read them again" in workspace.run("pool", "drain", member).stdout
+        workspace.run("pool", "resume", member)
+    late.run("switch", late.profile(model("attention", 1), **settings | {"args": "--alias new"}))
+
+    hello = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    eventually(lambda: pool.http.post(ROUTES["chat"], json=hello | {"model": "new"}).is_success)
+    assert pool.http.post(ROUTES["chat"], json=hello | {"model": "llmhelper"}).is_success
+    assert "no member" in workspace.run("pool", "drain", "http://127.0.0.1:1", expect=2).stderr
 
 
 def test_a_pool_needs_a_member_that_answers(offline_workspace):

@@ -15,6 +15,7 @@ from llmhelper.errors import LlmhelperError
 from llmhelper.home import Home
 from llmhelper.operations.service import install_service
 from llmhelper.supervisor.client import ManagedServer
+from tests.support.client import Client, free_port
 from tests.support.machines import tree
 from tests.support.workload import small_chat
 
@@ -116,3 +117,38 @@ def test_launchd_does_not_try_a_bad_profile_for_ever(offline_workspace, monkeypa
     assert (run.returncode, "Did you mean `model`" in run.stderr) == (0, True)
     assert "modle" in offline_workspace.run("logs").stdout
     offline_workspace.run("start", profile, "--foreground", expect=2)
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="it needs systemd-analyze")
+def test_a_pools_unit_starts_it_as_it_was_last_started(workspace, model):
+    pytest.importorskip("smg", reason="run `uv sync --all-extras`")
+    tree(workspace.folder, {"bin/systemctl": "#!/bin/sh\n", "my keys": "sesame\n"})
+    (workspace.folder / "bin/systemctl").chmod(0o755)
+    path = f"{workspace.folder}/bin:{os.environ['PATH']}"
+    workspace.environment |= {"XDG_CONFIG_HOME": str(workspace.folder), "PATH": path}
+    assert "never been started" in workspace.run("service", "install", "--pool", expect=1).stderr
+    workspace.run("start", workspace.profile(model("attention"), api_key_file="my keys"))
+    url = workspace.json("pool", "start", "default", "--port", free_port(), "--api-key-file", "my keys")["url"]
+
+    service = workspace.json("service", "install", "--pool")
+
+    verdict = subprocess.run(["systemd-analyze", "verify", service["path"]], capture_output=True, text=True)
+    assert (verdict.returncode, verdict.stdout + verdict.stderr, "sesame" in service["text"]) == (0, "", False)
+    assert workspace.run("service", "show", "--pool").stdout == service["text"]
+    workspace.run(*service["next_steps"][0].split()[1:])
+    (line,) = (each for each in service["text"].splitlines() if each.startswith("ExecStart="))
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(address := f"\0llmhelper-test-{os.getpid()}")
+        systemd.settimeout(60)
+        command, environment = shlex.split(line.removeprefix("ExecStart=")), workspace.environment.copy()
+        with subprocess.Popen(command, env=environment | {"NOTIFY_SOCKET": f"@{address[1:]}"}) as running:
+            try:
+                assert systemd.recv(100) == b"READY=1"
+                assert Client(url, "sesame").ask(small_chat() | {"model": "llmhelper"}).prompt
+            finally:
+                running.terminate()
+    assert running.returncode == 0
+    workspace.run("pool", "status", expect=3)
+    workspace.run("service", "remove", "--pool")
+    assert not Path(service["path"]).exists()

@@ -8,7 +8,7 @@ import pytest
 from llmhelper.snapshots.index import Limits
 from llmhelper.snapshots.snapshot import SHARED
 from tests.sim.server import BUILDS, Template
-from tests.sim.world import CHAT, World
+from tests.sim.world import CHAT, SharedStore, World
 from tests.support.models import KINDS
 from tests.support.workload import ROUTES, agent_turns, in_dialect, prose, small_chat, with_turn
 
@@ -31,6 +31,7 @@ def random_world(seed):
         sleep_after_s=rng.choice([0, 0, 3]),
         shared_cells=rng.choice([0, 0, 0, 3000]),
         splits=rng.random() < 0.8,
+        store=rng.choice([None, None, SharedStore(rng.choice([0, 1e5, 1e8, 1e8]), rng.choice([0.01, 0.01, 8]))]),
     )
 
 
@@ -73,6 +74,10 @@ def play(seed):
     world, rng, chats = random_world(seed), random.Random(-seed), []
     for _ in range(60):
         match rng.randrange(40):
+            case 0 if world.store:  # as though the chats went on at another machine
+                world.store.take_from(world)
+                world.files = {}
+                world.start()
             case 0:
                 world.restart()
             case 1 if world.fault_rate and world.files:

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import json
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from llmhelper.cache import protocol as p
 from llmhelper.cache.costs import Costs
@@ -56,13 +56,27 @@ class Client:
         return self.ended_at - self.sent_at
 
 
+@dataclass
+class SharedStore:
+    """What other machines have published. A link with no speed never answers."""
+
+    bytes_per_s: float
+    latency_s: float = 0.01
+    snapshots: list = field(default_factory=list)
+
+    def take_from(self, world):
+        world.restart()
+        self.snapshots += [file["note"] for file in world.files.values()]
+
+
 class World:
     def __init__(self, kind="hybrid", build="b10012", slots=4, *, seed=0, template=None, limits=None, **options):
-        """`options` are `fault_rate`, `per_key`, `shared_cells`, `splits`, `sizes` and the server's own."""
+        """`options` are `fault_rate`, `per_key`, `shared_cells`, `splits`, `sizes`, `store` and the server's own."""
         self.clock, self.random, self.template = Clock(), random.Random(seed), template or Template()
         self.fault_rate, self.per_key = options.pop("fault_rate", 0), options.pop("per_key", False)
         self.shared_cells = options.pop("shared_cells", 0)
         self.splits = options.pop("splits", True)
+        self.store, self.lookups, self.fetches = options.pop("store", None), 0, 0
         self.state_bytes, self.token_bytes = options.pop("sizes", (400_000, 1000))
         self._server_options = (kind, build, slots), options
         self.limits = limits or Limits(GIB, 20 * GIB, 100 * GIB)
@@ -85,6 +99,7 @@ class World:
         fresh = {"tier": Tier.DISK, "pins": 0, "successors": 0}
         self.index.load(replace(file["note"], **fresh, refused_by=set()) for file in self.files.values())
         settings = Settings(slots, self.per_key, sleep_after_s=server.sleep_after_s, shared_cells=self.shared_cells)
+        settings = replace(settings, has_shared_store=self.store is not None)
         self.scheduler = Scheduler(settings, rule, Costs(self.size_of, server.tokens_per_s), self.index)
         self.renderer, self.state = Renderer(self.template, 1 << 20, kind != "attention"), self.scheduler.state
         self.was_bypassed, self._timers = False, 0
@@ -229,6 +244,35 @@ class World:
                 stray = TokenSequence.of([self.random.randrange(300, 4000)])
                 self.server.submit(Task(stray, lambda task: None, action.slot, reuses=False))
             self.server.submit((action.slot, restore))
+
+    def _on_LookUp(self, action):
+        store, request, self.lookups = self.store, action.request, self.lookups + 1
+        hits = {
+            each: self.state.rule.snapshot_hit(each.length, each.tokens.common(request.tokens), len(request.tokens))
+            for each in store.snapshots
+            if each.is_open_to(request.tenant) and not self._fails()
+        }
+        best, offer = max(hits, key=hits.get, default=None), None
+        if best and hits[best] > action.cached:
+            offer = p.Offer(f"{best.key}/{hits[best]}", hits[best], self.size_of(hits[best] - action.cached), best)
+        if store.bytes_per_s:
+            self._later(store.latency_s, p.Found(request, offer, store.latency_s))
+
+    def _on_Fetch(self, action):
+        def arrive():
+            snapshot = None
+            if scheduler is self.scheduler and seconds == whole_s and not self._fails():
+                snapshot = self.index.new(tokens, note.tenant, note.kind, self.clock.now)
+                (makeup := self._makeup(tokens, note.tenant)).give_to(snapshot)
+                self.files[Tier.EXCHANGE, snapshot] = {"tokens": tokens, "makeup": makeup, "note": snapshot}
+            if scheduler is self.scheduler:
+                self.tell(p.Fetched(action, snapshot, int(action.offer.size * seconds / whole_s), seconds))
+
+        scheduler, note, self.fetches = self.scheduler, action.offer.source, self.fetches + 1
+        tokens = note.tokens.first(action.offer.hit)
+        whole_s = self.store.latency_s + action.offer.size / self.store.bytes_per_s
+        seconds = whole_s if whole_s <= max(1, action.limit_s) else 1
+        self.clock.after(seconds, arrive)
 
     def _on_Stage(self, action):
         assert action.snapshot.is_open_to(action.request.tenant)

@@ -89,9 +89,9 @@ class Client:
         self.ask(body, dialect)
         return self.tokens_read() - before
 
-    def log_probabilities(self, body):
+    def log_probabilities(self, body, count=50):
         """The likeliest first tokens of the answer, and how much of the prompt was reused for it."""
-        reply = self.post(ROUTES["chat"], body | {"logprobs": True, "top_logprobs": 50})
+        reply = self.post(ROUTES["chat"], body | {"logprobs": True, "top_logprobs": count})
         top = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
         return {each["id"]: each["logprob"] for each in top}, reply["timings"]["cache_n"]
 

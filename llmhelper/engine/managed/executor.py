@@ -1,19 +1,21 @@
 """The executor: it tells the scheduler of events, on the gateway's event loop, and carries its actions out."""
 
 import asyncio
+import contextlib
 import logging
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from llmhelper.cache import protocol
 from llmhelper.cache.placement import RENDERED_FOR_A_CALLER
 from llmhelper.cache.protocol import Action, Event, FindCuts, Render, SlotAction
 from llmhelper.cache.request import Cut, Goal, Request
 from llmhelper.cache.scheduler import Scheduler
+from llmhelper.cache.slots import NOBODY
 from llmhelper.engine.managed.rendering import Renderer
 from llmhelper.engine.managed.slot_actions import SlotActions
 from llmhelper.errors import LlmhelperError
@@ -23,8 +25,12 @@ from llmhelper.snapshots.index import Delete, Move, SnapshotIndex
 from llmhelper.snapshots.snapshot import Snapshot
 from llmhelper.snapshots.tiers import Tiers
 
+if TYPE_CHECKING:
+    from llmhelper.engine.managed.fetcher import Fetcher
+
 _T = TypeVar("_T")
 _RENDERED_AT_ONCE = RENDERED_FOR_A_CALLER + 1
+_LOOKUPS_AT_ONCE, _FETCHES_AT_ONCE = 4, 2
 
 _log = logging.getLogger(__name__)
 
@@ -67,6 +73,8 @@ class Executor:
         self._rendering, self._storage = ThreadPoolExecutor(_RENDERED_AT_ONCE), ThreadPoolExecutor(1)
         # A slot has one action at a time, or one look at whether the server is done with it.
         self.slot_threads = ThreadPoolExecutor(len(self.state.slots))
+        self._looking_up, self._fetching = ThreadPoolExecutor(_LOOKUPS_AT_ONCE), ThreadPoolExecutor(_FETCHES_AT_ONCE)
+        self.fetcher: Fetcher | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._epoch = time.time() - time.monotonic()
         self.is_closed = False
@@ -125,6 +133,18 @@ class Executor:
             raise caller.error
         return request
 
+    @contextlib.contextmanager
+    def borrowed_slot(self) -> Iterator[int]:
+        """A slot to do anything with, from another thread. Its chat is saved first, and it is erased afterwards."""
+        request = Request(tenant=NOBODY, payload=(caller := Caller()))
+        self.loop.call_soon_threadsafe(self.tell, protocol.Arrived(request))
+        if not isinstance(outcome := caller.outcome.result(), protocol.Send):
+            raise ServerGoneError
+        try:
+            yield outcome.slots[0]
+        finally:
+            self.post(protocol.Finished(request, was_shifted=True))
+
     def with_index(self, work: Callable[[SnapshotIndex], _T]) -> _T:
         """Use the index from another thread, between two events."""
 
@@ -147,7 +167,7 @@ class Executor:
     def close(self) -> None:
         """Once the server has ended. When this returns, nothing else touches the index or the files."""
         self.with_index(lambda index: self._close())
-        for threads in (self._rendering, self.slot_threads, self._storage):
+        for threads in (self._rendering, self._looking_up, self._fetching, self.slot_threads, self._storage):
             threads.shutdown()
         self._slot_actions.staging.close()
 
@@ -163,6 +183,8 @@ class Executor:
                 self._rendering.submit(self._render, action.request)
             case FindCuts():
                 self._rendering.submit(self._find_cuts, action)
+            case protocol.LookUp() | protocol.Fetch():
+                self._ask_shared_store(action)
             case protocol.Send() | protocol.End():
                 caller_of(action.request).outcome.set_result(action)
                 self._slot_actions.staging.drop(action.request)
@@ -180,6 +202,14 @@ class Executor:
                 self._storage.submit(self._tiers.delete, action.snapshot)
             case _:
                 self.slot_threads.submit(self._act_on_slot, action)
+
+    def _ask_shared_store(self, action: protocol.LookUp | protocol.Fetch) -> None:
+        fetcher = self.fetcher
+        assert fetcher is not None
+        if isinstance(action, protocol.LookUp):
+            self._looking_up.submit(lambda: self.post(fetcher.look_up(action)))
+        else:
+            self._fetching.submit(lambda: self.post(fetcher.fetch(action, self.now())))
 
     def _act_on_slot(self, action: SlotAction) -> None:
         result, error = self._slot_actions.perform(action)

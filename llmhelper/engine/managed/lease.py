@@ -9,6 +9,7 @@ from typing import Any
 from llmhelper.cache.protocol import Finished, Placed, Send
 from llmhelper.cache.request import Request
 from llmhelper.engine.managed.executor import Executor, caller_of
+from llmhelper.engine.managed.sharing import Sharing
 from llmhelper.errors import LlmhelperError
 from llmhelper.prompts.request import ClientRequest
 from llmhelper.server.api import ServerApi, SlotState
@@ -46,6 +47,14 @@ class Lease:
     def abandon(self, answer_tokens: int = 0) -> None:
         """The gateway no longer follows the answer, which the server may go on with."""
 
+    @property
+    def is_handing_over(self) -> bool:
+        """Whether the chat's next turn will go to another machine, so that its reply must end after `handed_over`."""
+        return False
+
+    async def handed_over(self) -> None:
+        """Call it after `finish`."""
+
 
 class SlotLease(Lease):
     def __init__(
@@ -56,6 +65,7 @@ class SlotLease(Lease):
         client: ClientRequest,
         send: Send,
         on_reuse: Callable[[Request, Usage], None],
+        sharing: Sharing | None,
     ) -> None:
         request = self._request = send.request
         super().__init__(client.naming_slot(send.slots[0]) if client.can_name_slot else client.body)
@@ -64,6 +74,7 @@ class SlotLease(Lease):
         self.slot, self._on_reuse = send.slots[0] if len(send.slots) == 1 else None, on_reuse
         self.source, self.restore_s = request.restored_from or "slot", request.restore_s
         self._ended, self._is_abandoned = asyncio.Event(), False
+        self._sharing = sharing
         self._placing: asyncio.Task[None] | None = None
         waited_s = executor.now() - request.arrived_at
         self._expected = Expected(request.cached, request.prefilled, caller_of(request).miss_reason, waited_s)
@@ -97,6 +108,14 @@ class SlotLease(Lease):
         if not (self._ended.is_set() or self._is_abandoned):
             self._is_abandoned = True
             _watch(self._finish_when_idle(answer_tokens))
+
+    @property
+    def is_handing_over(self) -> bool:
+        return self._sharing is not None and self._sharing.is_handing_over and self._request.generates
+
+    async def handed_over(self) -> None:
+        if self._sharing and self.is_handing_over:
+            await asyncio.to_thread(self._sharing.hand_over_turn, self._request)
 
     def _report(self, finished: Finished) -> None:
         self._expected.conclude(finished.was_refused)

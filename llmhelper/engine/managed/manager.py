@@ -21,6 +21,7 @@ from llmhelper.engine.managed.adapters import Adapters
 from llmhelper.engine.managed.executor import Caller, Executor, ServerGoneError
 from llmhelper.engine.managed.lease import Lease, SlotLease
 from llmhelper.engine.managed.rendering import Renderer, request_for
+from llmhelper.engine.managed.sharing import Sharing
 from llmhelper.engine.managed.slot_actions import SlotActions
 from llmhelper.engine.served import ServedCache
 from llmhelper.progress import Progress
@@ -65,6 +66,7 @@ class CacheManager:
         slots = SlotActions(cache.api, transfer, self.tiers, images)
         self.executor = Executor(loop, scheduler, self._renderer, slots, self.tiers)
         self.adapters = Adapters(cache.api, self.executor)
+        self.sharing = Sharing(setup.shared, cache, self.executor, self.tiers, transfer) if setup.shared else None
         self._noted_hits: dict[str, int] = {each.key: each.hits for each in self.index.snapshots}
         self._has_ended = False
         self.reuses: deque[tuple[Snapshot, Usage]] = deque(maxlen=64)
@@ -103,7 +105,7 @@ class CacheManager:
             outcome = await _result_of(caller.outcome)
             if isinstance(outcome, End):
                 raise ServerGoneError
-            lease = SlotLease(self.executor, self._api, self._ledger, client, outcome, self._note_reuse)
+            lease = SlotLease(self.executor, self._api, self._ledger, client, outcome, self._note_reuse, self.sharing)
             await lease.begin()
         except ServerGoneError:
             # The scheduler itself has failed, which should not cost a client its answer.
@@ -174,6 +176,8 @@ class CacheManager:
         if self._has_ended:
             return
         self._has_ended = True
+        if self.sharing:
+            self.sharing.close()
         self.executor.close()
         index, now = self.index, self.executor.now()
         unwritten = sorted(
@@ -191,6 +195,8 @@ class CacheManager:
             self.tiers.delete(snapshot)
         self.tiers.clear_exchange()
         self._write_notes()
+        if self.sharing:
+            self.sharing.upload_the_rest()
 
     def forget_stored(self) -> None:
         if self._has_ended:

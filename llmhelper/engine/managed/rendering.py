@@ -99,7 +99,11 @@ class Renderer:
         prefix, is_opening = max(questions, default=0), opening_length(messages) == len(messages)
         branches_in_history = not is_opening and shared > prefix + LEAST_GAIN
         known = questions if branches_in_history else [*questions, shared]
-        cuts = [Cut(at, "prefix") for at in known if at < len(tokens) - CHECKPOINT_LEAD]
+        cuts = [
+            Cut(at, "prefix", is_opening=at <= min(questions, default=0))
+            for at in known
+            if at < len(tokens) - CHECKPOINT_LEAD
+        ]
         if not (self._needs_checkpoints and chat):  # any snapshot serves all that it shares
             return cuts
         guesses: list[int] = []

@@ -105,7 +105,11 @@ class Rereader:
     def _read(self, prefix: Snapshot, outdated: list[Snapshot], left_s: float, progress: Progress) -> int:
         """Read one, with the cuts that lay along it. Returns the number of tokens read."""
         along = (each for each in outdated if each.tenant == prefix.tenant and prefix.tokens.extends(each.tokens))
-        cuts = [Cut(len(each.tokens), each.kind) for each in along if each is prefix or self._cache.needs_checkpoints]
+        cuts = [
+            Cut(len(each.tokens), each.kind, is_opening=each.is_opening)
+            for each in along
+            if each is prefix or self._cache.needs_checkpoints
+        ]
         request = Request(Goal.WARM, prefix.tenant, prompt=RenderedPrompt.to_warm(prefix.tokens.tokens), cuts=cuts)
         activity = "Reading the clients' prefixes again"
         progress(activity)

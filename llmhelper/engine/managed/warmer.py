@@ -56,7 +56,7 @@ class ManagedWarmer(Warmer):
         """At a start: measure the most valuable of the prefixes that clients have sent, which leaves each in a slot."""
         now, chosen = self._executor.now(), list[Snapshot]()
         for snapshot in sorted(self._index.snapshots, key=lambda each: (-each.value(now), -len(each.tokens))):
-            is_wanted = snapshot.kind == "prefix" and snapshot.tenant != PUBLIC and len(chosen) < self._plan.slots
+            is_wanted = snapshot.kind == "prefix" and self._may_be_sent(snapshot) and len(chosen) < self._plan.slots
             if (
                 is_wanted
                 and not snapshot.tokens.has_images
@@ -66,6 +66,10 @@ class ManagedWarmer(Warmer):
                 progress("Warming the prefixes that clients use most")
                 with contextlib.suppress(RefusedError):
                     self._measure(snapshot, "read" if snapshot in reread else "restored")
+
+    def _may_be_sent(self, snapshot: Snapshot) -> bool:
+        """A public prefix that no file names is an outdated file's, unless another machine has published it."""
+        return snapshot.tenant != PUBLIC or (self._manager.sharing is not None and not self._from_files)
 
     def adopt_measured(self) -> bool:
         """List the prefixes that clients' own replies have shown to be warm. Returns whether there is a new one."""

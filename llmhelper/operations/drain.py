@@ -1,0 +1,85 @@
+"""Take a member out of a pool without failing a request, and put it back."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from llmhelper.errors import BadInputError, LlmhelperError
+from llmhelper.files import locked
+from llmhelper.home import Home
+from llmhelper.operations.pool import PoolStatus, key_for_members, pool_status
+from llmhelper.pool.handover import ask_to_hand_over
+from llmhelper.pool.members import Member, member_from
+from llmhelper.pool.state import PoolRequest, PoolState, load_request, load_state
+from llmhelper.progress import Progress
+from llmhelper.text import counted
+
+_ROUTER_S = 20
+_NOT_SHARED = "Its chats are not in a shared store, so the other members read them again."
+
+
+def drain_member(home: Home, name: str, written: str, wait_s: float, progress: Progress) -> PoolStatus:
+    """Returns once the member gets no request and has none. It stays out until it is resumed."""
+    folder = home.pool(name)
+    with locked(folder / "command.lock", progress):
+        state, request, member = _pool_and_member(home, name, written)
+        _check_others_serve(state, request, member)
+        key = key_for_members(request.api_key_file)
+        # First, so that no chat's next turn gets to another member before its last one has been uploaded.
+        progress("Uploading its chats")
+        ask_to_hand_over(member, home, key)
+        replace(request, drained=list(dict.fromkeys([*request.drained, member.url]))).save(folder)
+    if not _comes_to_be(folder, member, is_routed=False):
+        raise LlmhelperError("The router still sends it requests.", "See `llmhelper pool status`, and try again.")
+    deadline = time.monotonic() + wait_s
+    while (handover := ask_to_hand_over(member, home, key)).running_requests:
+        running = counted(handover.running_requests, "request")
+        if time.monotonic() > deadline:
+            raise LlmhelperError(f"It gets no new request, but still has {running}.", "Run the command again.")
+        progress(f"Waiting for {running}")
+        time.sleep(0.25)
+    status = pool_status(home, name)
+    return replace(status, warnings=status.warnings + [_NOT_SHARED] * (not handover.shared))
+
+
+def resume_member(home: Home, name: str, written: str, progress: Progress) -> PoolStatus:
+    """One that is down joins when it comes up."""
+    folder = home.pool(name)
+    with locked(folder / "command.lock", progress):
+        _, request, member = _pool_and_member(home, name, written)
+        replace(request, drained=[each for each in request.drained if each != member.url]).save(folder)
+    if any(each.url == member.url and each.healthy for each in pool_status(home, name).members):
+        progress("Waiting for the router")
+        _comes_to_be(folder, member, is_routed=True)
+    return pool_status(home, name)
+
+
+def _pool_and_member(home: Home, name: str, written: str) -> tuple[PoolState, PoolRequest, Member]:
+    state, request = load_state(home.pool(name)), load_request(home.pool(name))
+    if not (state and state.is_running):
+        raise LlmhelperError("No pool is running.", "Run `llmhelper pool start` first.")
+    if not (request and state.supervisor and state.supervisor.alive):
+        raise LlmhelperError("This pool has no supervisor.", "Run `llmhelper pool stop`, and start it again.")
+    url = member_from(written, home, None).url
+    if not (member := next((each for each in state.members if each.url == url), None)):
+        raise BadInputError(f"{url} is no member of this pool.", f"Its members are {', '.join(request.members)}.")
+    return state, request, member
+
+
+def _check_others_serve(state: PoolState, request: PoolRequest, member: Member) -> None:
+    others = (url for url in state.routed if url != member.url and url not in request.drained)
+    served = {each.name for url in others for each in state.names.get(url, ())}
+    own = state.names.get(member.url, []) if member.url in state.routed else []
+    if lone := [each.name for each in own if each.name not in served and not (each.is_a_file_name and served)]:
+        raise LlmhelperError(
+            f"No other member serves {lone[0]!r:.60}, so its requests would fail.", "Start or resume another first."
+        )
+
+
+def _comes_to_be(folder: Path, member: Member, *, is_routed: bool) -> bool:
+    deadline = time.monotonic() + _ROUTER_S
+    while (state := load_state(folder)) and time.monotonic() < deadline:
+        if (member.url in state.routed) == is_routed:
+            return True
+        time.sleep(0.02)
+    return False

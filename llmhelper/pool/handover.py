@@ -1,0 +1,40 @@
+"""Ask a member to put its chats in the shared store, and how many requests it still has."""
+
+import contextlib
+import json
+from dataclasses import dataclass
+
+import httpx
+
+from llmhelper.errors import LlmhelperError
+from llmhelper.home import Home
+from llmhelper.pool.members import Member, fetch, local_server
+from llmhelper.prompts.routes import HANDOVER_ROUTE
+from llmhelper.server.keys import KEY_VARIABLE
+
+_PATIENCE_S = 120
+
+
+@dataclass(frozen=True)
+class Handover:
+    shared: bool = False
+    running_requests: int = 0
+
+
+def ask_to_hand_over(member: Member, home: Home, key: str | None) -> Handover:
+    """For a minute the member uploads each chat before its reply ends. One that is down has nothing to hand over."""
+    if (local := local_server(member, home)) and (answer := local.ask({"do": "hand_over"}).get("handover")):
+        return Handover(**answer)
+    with contextlib.suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
+        headers, is_tls = {"Authorization": f"Bearer {key}"} if key else {}, member.url.startswith("https:")
+        timeout = httpx.Timeout(_PATIENCE_S, connect=3)
+        reply = httpx.post(
+            member.url + HANDOVER_ROUTE, headers=headers, timeout=timeout, trust_env=False, verify=is_tls
+        )
+        if reply.status_code == httpx.codes.UNAUTHORIZED and not local:
+            raise LlmhelperError(f"{member.url} wants a key.", f"Put one that it takes in {KEY_VARIABLE}.")
+        if reply.is_success:
+            return Handover(bool(reply.json()["shared"]), int(reply.json()["running_requests"]))
+        slots = json.loads(fetch(f"{member.url}/slots", key) or "[]")  # it has no gateway
+        return Handover(running_requests=sum(bool(each["is_processing"]) for each in slots))
+    return Handover()

@@ -1,0 +1,60 @@
+"""The models that a member serves, under the names that clients can ask the pool for."""
+
+import contextlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import PureWindowsPath
+
+from llmhelper.home import Home
+from llmhelper.pool.members import Member, fetch, local_server
+from llmhelper.profile.arguments import value_of
+from llmhelper.server.address import USUAL_MODEL
+from llmhelper.status import Status
+
+ANY_MODEL = "unknown"
+"""To smg, this name matches every member."""
+
+
+@dataclass(frozen=True)
+class Named:
+    name: str
+    aliases: list[str] = field(default_factory=list)
+    is_a_file_name: bool = False
+    """The model has no alias, so llama-server names it by its path."""
+
+
+def names_of(member: Member, home: Home, key: str | None) -> list[Named] | None:
+    """None if it does not say: it is down, or wants a key."""
+    if local := local_server(member, home):
+        return _in_status(local.status())
+    with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):
+        listed = json.loads(fetch(f"{member.url}/v1/models", key) or "")["data"]
+        return [_named(str(each["id"]), map(str, each.get("aliases") or ())) for each in listed] or None
+    return None
+
+
+def model_to_ask_for(members: list[list[Named]]) -> str:
+    """Given the names of those members that have told theirs."""
+    firsts = [names[0] for names in members]
+    if len({each.name for each in firsts}) == 1:
+        return USUAL_MODEL
+    # Two files' names do not tell whether the models differ.
+    return next((each.name for each in firsts if not each.is_a_file_name), ANY_MODEL)
+
+
+def _in_status(status: Status) -> list[Named] | None:
+    if status.model_name:
+        return [_named(each.name, each.aliases) for each in status.models]
+    written = value_of(status.command, "-a", "--alias") or value_of(status.command, "-m", "--model") or ""
+    # Newer builds take a list of aliases, and give the first in the alphabet as the id.
+    names = [written] if written.endswith(".gguf") else sorted(filter(None, map(str.strip, written.split(","))))
+    return [_named(names[0], names[1:])] if names else None
+
+
+def _named(name: str, aliases: Iterable[str]) -> Named:
+    """smg matches no pattern."""
+    plain = [each for each in aliases if each != name and not set(each) & set("*?[")]
+    if name.endswith(".gguf"):
+        return Named(PureWindowsPath(name).stem, [name, *plain], is_a_file_name=True)  # it takes either kind of slash
+    return Named(name, plain)
