@@ -99,7 +99,9 @@ def test_ci_publishes_prefixes_alone_and_production_only_reads(workspace, fleet,
     reader = {"location": store, "upload": "none"}
     started = production.json("start", production.profile(model(kind), team, shared_store=reader, **SETTINGS))
 
-    assert [(each["warm"], each["warmup_read_tokens"]) for each in started["prefixes"][:2]] == [(True, 0)] * 2
+    assert [(each["warm"], each["method"]) for each in started["prefixes"][:2]] == [(True, "restored")] * 2
+    for each in started["prefixes"][:2]:  # only the question that proves it is read
+        assert each["warmup_read_tokens"] == each["prompt_tokens"] - each["tokens"]
     client = production.client()
     assert client.tokens_read() < 64
     assert client.reading_for(small_chat(question="Why?", client="other", scale=0.05)) < 32
