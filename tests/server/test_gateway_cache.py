@@ -233,6 +233,7 @@ def test_callers_with_different_keys_share_only_the_warm_up_files(workspace, mod
     assert (b'"tenant"' in notes, b"first" in notes) == (True, False)
 
 
+@thorough
 def test_the_days_writes_are_capped_and_memory_takes_over(workspace, model):
     workspace.environment["LLMHELPER_DAILY_WRITES"] = "2MiB"
     client = start(workspace, model("attention"), slots=1, cache_ram="3MiB")

@@ -158,6 +158,7 @@ def test_a_crash_holds_new_requests_within_bounds(workspace, model):
     assert workspace.json("status")["reuse"]["reused_tokens"] > 100
 
 
+@pytest.mark.thorough
 def test_where_it_cannot_steer_it_leaves_the_cache_to_the_server_and_can_be_turned_off(workspace, model):
     profile = workspace.profile(model("attention"), [TINY], gateway=True, args="--cache-reuse 256 --api-prefix /llm")
     status = workspace.json("start", profile)

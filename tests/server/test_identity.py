@@ -80,6 +80,7 @@ def test_weights_that_are_written_over_are_loaded_again(workspace, model, cold, 
     assert assert_answers(workspace, cold("attention", 1)) > 500
 
 
+@thorough
 def test_a_touched_model_keeps_its_server_and_its_cache_through_a_crash(workspace, cold, weights):
     started = workspace.json("start", workspace.profile(weights, [small_chat()], gateway=True))
     weights.touch()

@@ -130,6 +130,7 @@ def test_two_starts_at_once_make_one_server(workspace, profile):
     assert first["pid"] == second["pid"]
 
 
+@pytest.mark.thorough
 def test_named_servers_are_apart(workspace, model):
     profile = workspace.profile(model("attention"), [small_chat()], memory="1GiB")
     first = workspace.json("start", profile)

@@ -32,8 +32,8 @@ def chats_of(team):
     ]
 
 
-@pytest.mark.by_build(in_ci="b10012")
-@pytest.mark.parametrize("paths", ["differ", pytest.param("agree", marks=pytest.mark.thorough)])
+@thorough
+@pytest.mark.parametrize("paths", ["differ", "agree"])
 def test_a_pool_keeps_prefixes_together_and_outlasts_a_member(workspace, model, paths):
     path = shutil.copy(model("attention"), workspace.folder / "copy.gguf") if paths == "differ" else model("attention")
     (keys := workspace.folder / "keys").write_text("sesame\n")

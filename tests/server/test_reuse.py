@@ -39,11 +39,7 @@ def check_team(client, dialect, is_recent_build, scale=0.1, crowds=("cadb", "aba
 @pytest.mark.parametrize(
     ("kind", "dialect"),
     [
-        pytest.param(
-            kind,
-            dialect,
-            marks=() if (kind, dialect) in (("hybrid", "responses"), ("sliding", "messages")) else pytest.mark.thorough,
-        )
+        pytest.param(kind, dialect, marks=() if (kind, dialect) == ("hybrid", "responses") else pytest.mark.thorough)
         for kind in KINDS
         for dialect in ROUTES
     ],
@@ -141,7 +137,7 @@ def test_bodies_that_part_inside_the_first_user_message(workspace, model, dialec
     assert client.ask(small_chat("a", "No notes today."), dialect).reused == cuts[0]
 
 
-@pytest.mark.parametrize("kind", ["attention", "hybrid"])
+@pytest.mark.parametrize("kind", [pytest.param("attention", marks=pytest.mark.thorough), "hybrid"])
 def test_more_prefixes_than_slots_come_back_from_the_host_cache(workspace, model, kind):
     status = workspace.json("start", workspace.profile(model(kind), [small_chat(p) for p in "abc"], slots=1))
     client = workspace.client()

@@ -137,6 +137,7 @@ def test_a_broken_model_fails_only_its_own_requests_and_an_idle_one_goes(workspa
     assert pids(workspace)["kept"] == kept
 
 
+@thorough
 def test_a_switch_leaves_the_unchanged_models_running(workspace, model, is_recent_build):
     models = {"same": {"model": model("attention"), "keep": True}, "edited": {"model": model("hybrid")}}
     workspace.run("start", several(workspace, models | {"removed": model("sliding")}, memory="4GiB"))

@@ -23,7 +23,7 @@ from tests.support.workspace import eventually
 
 thorough = pytest.mark.thorough
 SETTINGS = {"slots": 2, "context": 2048, "args": EXACT}
-IN_CI = {("sliding", "folder"): "b10012", ("attention", "folder"): "b11434"}
+IN_CI = {("sliding", "folder"): "b11434"}
 
 
 def location_for(request, workspace, store):
@@ -121,7 +121,7 @@ FAULTS = [
 @pytest.mark.parametrize(
     ("kind", "faults"),
     [
-        ("attention", [("alters", "/blocks/"), ("truncates", "/states/"), ("hangs", "/blocks/")]),
+        ("attention", [("alters", "/blocks/"), ("hangs", "/blocks/")]),
         *(pytest.param(kind, FAULTS, marks=thorough) for kind in KINDS),
     ],
 )
@@ -258,13 +258,9 @@ def test_a_quiet_chat_goes_up_unasked_and_a_turn_sends_only_what_is_new(workspac
     assert second.client().reading_for(with_turn(chat, "So.", "More?")) < 32
 
 
-@pytest.mark.parametrize(
-    ("store", "turns"),
-    [("folder", 2), pytest.param("folder", 8, marks=thorough), pytest.param("bucket", 8, marks=thorough)],
-)
-def test_two_writers_and_a_pruner_give_no_wrong_answer(
-    request, workspace, fleet, model, binary, monkeypatch, store, turns
-):
+@thorough
+@pytest.mark.parametrize("store", ["folder", "bucket"])
+def test_two_writers_and_a_pruner_give_no_wrong_answer(request, workspace, fleet, model, binary, monkeypatch, store):
     settings, asked = SETTINGS | {"shared_store": location_for(request, workspace, store)}, []
     for name in (each for each in workspace.environment if each.startswith("AWS_")):
         monkeypatch.setenv(name, workspace.environment[name])
@@ -279,7 +275,7 @@ def test_two_writers_and_a_pruner_give_no_wrong_answer(
 
     def go_back_and_forth(seed):
         chat = talk(seed, characters=400)
-        for turn in range(turns):
+        for turn in range(8):
             client = machines[(seed + turn) % 2].client()
             asked.append((chat, client.log_probabilities(chat)[0]))
             client.post("/llmhelper/handover", {})

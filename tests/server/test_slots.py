@@ -188,6 +188,7 @@ def test_a_new_day_is_warmed_by_itself(workspace, model):
     assert workspace.client().ask(small_chat(question="Good morning?")).reused >= first["tokens"]
 
 
+@pytest.mark.thorough
 def test_a_server_that_nobody_uses_is_left_to_sleep(workspace, model):
     workspace.environment |= {"LLMHELPER_IDLE_SECONDS": "0.2", "LLMHELPER_HANG_SECONDS": "2"}
     workspace.run("start", workspace.profile(model("attention"), [small_chat()], args="--sleep-idle-seconds 3"))

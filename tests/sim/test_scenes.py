@@ -337,7 +337,7 @@ def test_the_file_of_a_chat_that_waits_for_a_slot_is_joined_meanwhile(kind):
 
 
 @pytest.mark.parametrize("slots", [1, 2, 4])
-@pytest.mark.parametrize("arrives_at", [0.01, 3, 11.5])
+@pytest.mark.parametrize("arrives_at", [3, *(pytest.param(each, marks=pytest.mark.thorough) for each in (0.01, 11.5))])
 @every_kind
 def test_beside_a_flood_another_callers_turn_waits_for_one_request_in_each_slot(kind, slots, arrives_at):
     world = World(kind, slots=slots)

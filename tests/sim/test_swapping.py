@@ -244,7 +244,7 @@ def random_profile(rng):
     return [*kept, *specs], rng.choice([None, 1 + len(kept), 2 + len(kept)])
 
 
-@pytest.mark.parametrize("seeds", [range(300), pytest.param(range(300, 10_000), marks=pytest.mark.thorough)], ids=len)
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 10_000), marks=pytest.mark.thorough)], ids=len)
 def test_any_traffic_keeps_the_limits_and_ends(seeds):
     for seed in seeds:
         print("seed", seed)
