@@ -1,13 +1,18 @@
 """Machines that share a store, in a folder or in a real bucket. Each is a home with a real server."""
 
+import json
 import os
 import shlex
 import shutil
+import subprocess
+import sys
 import threading
 from array import array
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+import yaml
 
 from llmhelper.cache.costs import LEAST_GAIN
 from llmhelper.home import Home
@@ -16,11 +21,12 @@ from llmhelper.progress import silent
 from llmhelper.supervisor.client import ManagedServer
 from tests.server.test_blocks import AGAIN, EXACT, TOLERANCE, worst_distance
 from tests.support.bucket import SECRET, FaultyLink
-from tests.support.models import KINDS, each_kind
+from tests.support.models import KINDS, each_kind, write_adapter
 from tests.support.shapes import picture
 from tests.support.workload import prose, small_chat, with_picture, with_turn
 from tests.support.workspace import eventually
 
+ROOT = Path(__file__).parents[2]
 thorough = pytest.mark.thorough
 SETTINGS = {"slots": 2, "context": 2048, "args": EXACT}
 IN_CI = {("sliding", "folder"): "b11434"}
@@ -110,6 +116,26 @@ def test_ci_publishes_prefixes_alone_and_production_only_reads(workspace, fleet,
     production.run("stop")
     assert published == {path: path.read_bytes() for path in store.rglob("*") if path.is_file()}
     assert not any(private in content for content in published.values())
+
+
+@thorough
+def test_the_actions_example_publishes_after_its_check(workspace, fleet, model, s3):
+    steps = yaml.safe_load((ROOT / "examples/github-actions.yml").read_text())["jobs"]["warm-up"]["steps"]
+    (publish,) = (each["run"] for each in steps if each.get("name") == "Publish the prefix")
+    settings = SETTINGS | {"warmup": [workspace.write("prompts/agent.json", small_chat())]}
+    keys, location = workspace.defaults | settings | {"model": model("hybrid")}, s3.new_location()
+    (profile := workspace.write("ci/agent.yaml", {})).write_text(
+        yaml.safe_dump(json.loads(json.dumps(keys, default=str)))
+    )
+    workspace.run("start", profile)
+    workspace.environment |= s3.variables()
+    variables = {"STORE": location, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+    subprocess.run(["bash", "-ec", publish], cwd=workspace.folder, env=workspace.environment | variables, check=True)
+
+    production = fleet()
+    started = production.json("start", production.profile(model("hybrid"), shared_store=location, **settings))
+    assert (started["warm"], started["prefixes"][0]["method"]) == (True, "restored")
 
 
 FAULTS = [
@@ -360,19 +386,19 @@ def test_other_hardware_that_comes_later_is_checked_while_the_server_serves(work
 @thorough
 @pytest.mark.parametrize("change", ["weights", "flag", "adapter", "nothing but paths and threads"])
 def test_identity_rests_on_content(workspace, fleet, model, change):
-    def profile_of(machine, weights, adapter, *flags):
-        files = [shutil.copy(each, machine.folder / name) for each, name in ((weights, "m.gguf"), (adapter, "a.gguf"))]
-        args = [*EXACT, "--lora", str(files[1]), *flags]
-        return machine.profile(files[0], shared_store=workspace.folder / "shared", **SETTINGS | {"args": args})
+    def profile_of(machine, weights_seed, adapter_seed, *flags):
+        weights = shutil.copy(model("attention", weights_seed), machine.folder / "m.gguf")
+        write_adapter(adapter := machine.folder / "a.gguf", adapter_seed)
+        args = [*EXACT, "--lora", str(adapter), *flags]
+        return machine.profile(weights, shared_store=workspace.folder / "shared", **SETTINGS | {"args": args})
 
     second, chat = fleet(), talk(0)
-    workspace.run("start", profile_of(workspace, model("attention"), model("adapter")))
+    workspace.run("start", profile_of(workspace, 0, 0))
     workspace.client().ask(chat)
     workspace.run("stop")
 
     flags = ["--rope-freq-base", "5000"] if change == "flag" else ["--threads-batch", "1", "--temp", "0.1"]
-    files = model("attention", int(change == "weights")), model("adapter", int(change == "adapter"))
-    second.run("start", profile_of(second, *files, *flags))
+    second.run("start", profile_of(second, int(change == "weights"), int(change == "adapter"), *flags))
 
     assert (second.client().reading_for(with_turn(chat, "So.", "More?")) < 32) == change.startswith("nothing")
 
