@@ -31,6 +31,7 @@ class Placement:
     def admit_waiting(self) -> None:
         """Give slots to the requests that can go now, in the queue's order."""
         state = self._state
+        self._add_freed_slots()
         own_slots = {each: slot for each in state.queue if (slot := state.slot_of_last_turn(each))}
         owed = Counter[str]()
         for request in self._fair_order():
@@ -52,6 +53,13 @@ class Placement:
                 self._admit_to_one(request, claimed=[slot for each, slot in own_slots.items() if not each.slots])
             is_next = not (request.slots or owed[request.share]) and len(self._turns) > 1
             owed[request.share] += is_next and state.is_before(request.arrived_at + _OWED_S)
+
+    def _add_freed_slots(self) -> None:
+        """A request that the server will place also takes the slots that fall free while its others are prepared."""
+        state = self._state
+        for request in (each for each in state.admitted if each.goal is Goal.ANSWER and not each.is_sent):
+            for slot in state.free_slots if request.is_placed_by_server else ():
+                state.take(request, slot, offload=True)
 
     def _fair_order(self) -> list[Request]:
         """The caller with the fewest slots is first, then the one served least lately. Its own keep their order."""
@@ -235,7 +243,9 @@ class Placement:
     def _admit_to_all_idle(self, request: Request) -> bool:
         """The server may give this request any idle slot, so it takes them all. False if no other may pass it."""
         state, settings = self._state, self._state.settings
-        needed = settings.slots if settings.per_key else min(request.width, settings.slots) if request.generates else 1
+        # It may also get a slot that falls free just after it is sent. That must not leak, or change an answer.
+        needs_all = settings.per_key or state.rule.cuts_back_blindly
+        needed = settings.slots if needs_all else min(request.width, settings.slots) if request.generates else 1
         preparing = [each for each in state.admitted if not each.is_sent]
         if len(state.free_slots) + sum(len(each.slots) for each in preparing) < needed:
             return state.is_before(request.arrived_at + _GATHERING_S)
@@ -245,7 +255,7 @@ class Placement:
         for each in preparing:
             self._preempt(each)
         slots = sorted(state.free_slots, key=lambda slot: -state.slot_hit(slot, request))
-        if not (request.generates or settings.per_key or any(slot.content.tokens for slot in state.slots)):
+        if not (request.generates or needs_all or any(slot.content.tokens for slot in state.slots)):
             slots = slots[: request.width]  # with nothing to protect, embeddings need only be counted
         self._admit(request, slots)
         return True

@@ -141,6 +141,40 @@ def test_no_request_overwrites_a_conversation(kind, slots, route, body):
 
 
 @every_kind
+def test_a_slot_that_falls_free_while_others_are_cleared_for_several_choices_keeps_its_chat(kind):
+    world = World(kind, slots=3)
+    running = world.send(chat := small_chat("b", prose("b", 1500), client="other"), answer=ENDLESS)
+    world.run(until=lambda: running.task and running.task.generated)
+    for name in "ac":
+        world.ask(first := small_chat(name, prose(name, 1500), client=name))
+        world.ask(with_turn(first, "So.", prose(name, 600)))
+    world.save_s = lambda size: 0.02
+    wide = world.send({"prompt": "One", "n": 2, "cache_prompt": False}, "/v1/completions")
+    world.run(until=lambda: wide.request.slots)
+    assert not wide.request.is_sent
+
+    world.hang_up(running)
+    world.run()
+
+    assert running.ended_at < wide.task.first_token_at
+    assert_reads_only_new(world, with_turn(chat, "So.", prose("next", 300)), again=LEAST_GAIN)
+
+
+@pytest.mark.parametrize(
+    "body", [small_chat(question="Which?") | {"n": 2}, {"input": ["One", "Two"]}], ids=["n", "batch"]
+)
+def test_where_a_restored_window_is_cut_back_blindly_the_server_places_a_request_only_among_prepared_slots(body):
+    world = World("full window", slots=3)
+    running = world.send(small_chat("b", "Why?"), answer=prose("long", 3000))
+    world.run(until=lambda: running.task and running.task.generated)
+
+    placed = world.ask(body, CHAT if "n" in body else "/v1/embeddings")
+
+    assert running.ended_at is not None
+    assert running.ended_at < placed.task.first_token_at
+
+
+@every_kind
 def test_a_warm_turn_passes_sixteen_chats_that_wait_for_their_prefix(kind):
     world = World(kind)
     chat = history(world)
