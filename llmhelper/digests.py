@@ -15,7 +15,8 @@ from llmhelper.units import MIB
 
 Stamp = list[int]
 
-# File times are coarse: a file that changed this recently could change again under the same stamp.
+# File times are coarse, and a write sets them before its bytes: a file that changed this recently could change again
+# under the same stamp.
 _SETTLED_NS = 2_000_000_000
 _SLOW_TO_READ = 256 * MIB
 
@@ -35,6 +36,11 @@ def stamp_if_any(path: Path) -> Stamp | None:
         return stamp(path)
     except OSError:
         return None
+
+
+def has_settled(current: Stamp) -> bool:
+    """Whether any write from now on would give the file another stamp."""
+    return time.time_ns() - current[-1] > _SETTLED_NS
 
 
 def is_same_file(one: Stamp | None, other: Stamp | None) -> bool:
@@ -77,7 +83,7 @@ def remembered_checksum(path: Path, memos: Path, progress: Progress = silent) ->
     memo_path, current = _checksum_memo(path, memos), stamp(path)
     if known := _checksum_in(memo_path, current):
         return known
-    settled = time.time_ns() - current[-1] > _SETTLED_NS
+    settled = has_settled(current)
     value = checksum(path, progress)
     if settled:
         _remember(memo_path, {"stamp": current, "xxh3": value})

@@ -7,7 +7,7 @@ nothing, unless the server may sleep: it wakes by loading the paths again.
 import threading
 from pathlib import Path
 
-from llmhelper.digests import Stamp, is_same_file, stamp_if_any
+from llmhelper.digests import Stamp, has_settled, is_same_file, stamp_if_any
 from llmhelper.errors import BadInputError
 from llmhelper.models.header import read_header
 from llmhelper.shortage import with_descriptors
@@ -20,6 +20,8 @@ class LoadedWeights:
         # The stamps under which the files are known to hold what was loaded, and those that were last judged.
         self._loaded = {path: identity.stamps[path] for path in identity.weights} if identity else {}
         self._judged = self._loaded
+        # Files that had the loaded content, but so soon after a change that a write may still have been under way.
+        self._unsettled: set[Path] = set()
         self._lock = threading.Lock()
         self.changed: Path | None = None
         """A file whose change has spoilt the cache, for the rest of this server's life."""
@@ -37,15 +39,20 @@ class LoadedWeights:
 
     def is_known_sound(self) -> bool:
         """It takes one `stat` for each file. False calls for `are_sound`."""
-        return self.changed is None and self._stamps() == self._judged
+        # Another thread may be judging, so the fields are read in the reverse of the order in which it sets them.
+        return self._stamps() == self._judged and not self._unsettled and self.changed is None
 
     def are_sound(self) -> bool:
         """After a change on disk, this reads the file to see whether its content has changed too."""
         with self._lock:
-            while not self.are_overwritten and (now := self._stamps()) != self._judged:
-                for path in (path for path in now if now[path] not in (self._judged[path], self._loaded[path])):
+            again = self._unsettled
+            while not self.are_overwritten and ((now := self._stamps()) != self._judged or again):
+                due = again | {path for path in now if now[path] not in (self._judged[path], self._loaded[path])}
+                fresh = {path for path in due if (stamp := now[path]) and not has_settled(stamp)}
+                for path in due:
                     self._judge(path, now[path])
-                self._judged = now
+                self._unsettled = (self._unsettled - due) | {path for path in fresh if now[path] == self._loaded[path]}
+                self._judged, again = now, set()
             return self.changed is None
 
     def _stamps(self) -> dict[Path, Stamp | None]:
