@@ -140,7 +140,8 @@ def test_the_actions_example_publishes_after_its_check(workspace, fleet, model, 
 
 FAULTS = [
     *((fault, part) for fault in ("alters", "truncates") for part in ("/notes/", "/states/", "/blocks/")),
-    *((fault, part) for fault in ("hangs", "refuses", "breaks off") for part in ("", "/blocks/")),
+    # A hang in the middle of a fetch comes last: it can measure as a slow link, which is then left alone.
+    *((fault, part) for fault in ("refuses", "breaks off", "hangs") for part in ("", "/blocks/")),
 ]
 
 
