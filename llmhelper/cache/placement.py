@@ -243,8 +243,8 @@ class Placement:
     def _admit_to_all_idle(self, request: Request) -> bool:
         """The server may give this request any idle slot, so it takes them all. False if no other may pass it."""
         state, settings = self._state, self._state.settings
-        # It may also get a slot that falls free just after it is sent. That must not leak, or change an answer.
-        needs_all = settings.per_key or state.rule.cuts_back_blindly
+        # It may also get a slot that falls free just after it is sent. That may cost a read, but nothing worse.
+        needs_all = settings.per_key or state.rule.cuts_back_blindly or state.rule.may_abort
         needed = settings.slots if needs_all else min(request.width, settings.slots) if request.generates else 1
         preparing = [each for each in state.admitted if not each.is_sent]
         if len(state.free_slots) + sum(len(each.slots) for each in preparing) < needed:

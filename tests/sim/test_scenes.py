@@ -163,8 +163,9 @@ def test_a_slot_that_falls_free_while_others_are_cleared_for_several_choices_kee
 @pytest.mark.parametrize(
     "body", [small_chat(question="Which?") | {"n": 2}, {"input": ["One", "Two"]}], ids=["n", "batch"]
 )
-def test_where_a_restored_window_is_cut_back_blindly_the_server_places_a_request_only_among_prepared_slots(body):
-    world = World("full window", slots=3)
+@pytest.mark.parametrize(("kind", "build"), [("full window", "b10012"), ("hybrid", "b9222")])
+def test_where_an_unprepared_slot_can_do_harm_the_server_places_a_request_only_among_prepared_ones(kind, build, body):
+    world = World(kind, build, slots=3)
     running = world.send(small_chat("b", "Why?"), answer=prose("long", 3000))
     world.run(until=lambda: running.task and running.task.generated)
 
