@@ -245,7 +245,7 @@ class Preparation:
         state.release(request, request.slots[1:])
         for slot in (each for each in state.slots if each.number not in request.slots):
             content, is_foreign = slot.content, not slot.content.is_open_to(request.tenant)
-            may_match = is_foreign and content.is_unknown and state.settings.per_key
+            may_match = content.is_unknown and (state.rule.may_abort or (is_foreign and state.settings.per_key))
             if may_match or content.tokens.common(request.tokens) >= len(request.tokens) - 1:
                 if slot.holder is None:
                     return self._empty_for(request, slot)
