@@ -59,9 +59,11 @@ class Preparation:
         is_uncached = not (request.prompt or request.can_render)
         will_be_loaded = request.prompt and slot.number == request.slots[0]
         lacks_rows = self._state.slot_hit(slot, request) < slot.restored_to and not will_be_loaded
-        return (
-            slot.must_erase or lacks_rows or not content.is_open_to(request.tenant) or (is_uncached and not may_reuse)
-        )
+        # The server may place the request here, though another slot has been prepared for it.
+        may_be_twin = content.is_unknown or content.tokens.extends(request.tokens)
+        would_abort = self._state.rule.may_abort and request.is_prefilled and not will_be_loaded and may_be_twin
+        is_harmful = lacks_rows or would_abort or not content.is_open_to(request.tenant)
+        return slot.must_erase or is_harmful or (is_uncached and not may_reuse)
 
     def _make_room(self, request: Request, slot: Slot) -> Step | None:
         """With unified KV, save and empty the longest idle slots until the prompt fits."""
