@@ -111,3 +111,10 @@ def test_a_run_replays_from_its_seed():
     one, other = ([(each.ended_at, each.read) for each in play(7).clients] for _ in range(2))
 
     assert one == other != [(each.ended_at, each.read) for each in play(8).clients]
+
+
+@pytest.mark.parametrize("seed", [130, 1271, 2074, 100599])
+def test_the_invariants_hold_where_the_server_could_pick_an_unprepared_slot(seed):
+    world = play(seed)
+
+    assert not (world.server.wrong_answers or world.server.aborts)

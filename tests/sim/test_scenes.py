@@ -175,14 +175,11 @@ def test_where_an_unprepared_slot_can_do_harm_the_server_places_a_request_only_a
     assert running.ended_at < placed.task.first_token_at
 
 
-@pytest.mark.parametrize(
-    ("first", "dialect", "second"), [({"cache_prompt": False}, "messages", {}), ({"n": 2}, "chat", {"n": 2})]
-)
-def test_no_request_is_drawn_to_a_twin_that_would_abort_the_server(first, dialect, second):
+def test_a_request_that_names_no_slot_is_not_drawn_to_an_uncached_twin_that_would_abort_the_server():
     world, body = World("hybrid", "b9222"), small_chat(question=prose("twin", 1500))
-    world.ask(body | first, answer="Yes")
+    world.ask(body | {"cache_prompt": False}, answer="Yes")
 
-    send(world, body | second, dialect)
+    send(world, body, "messages")
     world.run()
 
     assert not world.server.aborts
