@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -16,6 +17,7 @@ from llmhelper.units import KIB
 
 _T = TypeVar("_T")
 _STATE_RESERVE = 32 * KIB
+_STATE_PATIENCE_S = 1
 
 
 def private_folder(folder: Path) -> Path:
@@ -107,15 +109,17 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 def read_state(path: Path, version: int, parse: Callable[[dict[str, Any]], _T], if_damaged: str) -> _T | None:
     """For a record of running processes, which must not be taken for missing if it cannot be read."""
-    if not path.exists():
-        return None
-    document = read_json(path) or read_json(path) or {}  # on a full disk, one read may meet a write
-    if document.get("version", version) != version:
-        raise LlmhelperError(f"{path} was written by a newer llmhelper.", "Upgrade llmhelper.")
-    try:
-        return parse(document)
-    except (KeyError, TypeError):
-        raise LlmhelperError(f"{path} is damaged.", f"{if_damaged}, then delete the file.") from None
+    deadline = time.monotonic() + _STATE_PATIENCE_S
+    while path.exists():
+        document = read_json(path) or {}
+        if document.get("version", version) != version:
+            raise LlmhelperError(f"{path} was written by a newer llmhelper.", "Upgrade llmhelper.")
+        with contextlib.suppress(KeyError, TypeError):
+            return parse(document)
+        if time.monotonic() > deadline:
+            raise LlmhelperError(f"{path} is damaged.", f"{if_damaged}, then delete the file.")
+        time.sleep(0.01)  # on a full disk it is written in place, and the writer may need this CPU to finish
+    return None
 
 
 @contextlib.contextmanager
